@@ -1,0 +1,96 @@
+// What differs between host C++, CUDA and Metal. Everything under a portable/ folder is written over these names.
+#ifndef MILLPOND_CORE_PORTABLE_DIALECT_H
+#define MILLPOND_CORE_PORTABLE_DIALECT_H
+
+#ifndef __METAL_VERSION__
+#include <cmath>
+#include <cstring>
+#endif
+
+#if defined(__CUDACC__)
+#define MP_FN __host__ __device__ __forceinline__
+#elif defined(__METAL_VERSION__)
+#define MP_FN inline
+#else
+#define MP_FN inline __attribute__((always_inline))
+#endif
+
+namespace millpond {
+
+using Long = long;  // Metal has no other name for 64 bits.
+static_assert(sizeof(Long) == 8, "millpond needs a 64-bit long");
+
+#ifdef __METAL_VERSION__
+using metal::ceil;
+using metal::cos;
+using metal::floor;
+using metal::pow;
+using metal::round;
+using metal::sin;
+using metal::sqrt;
+
+template <class To, class From>
+MP_FN To bit_cast(From value) {
+  return as_type<To>(value);
+}
+#else
+using std::ceil;
+using std::cos;
+using std::floor;
+using std::pow;
+using std::round;
+using std::sin;
+using std::sqrt;
+
+template <class To, class From>
+MP_FN To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From), "bit_cast keeps the size");
+  To result;
+  memcpy(&result, &value, sizeof result);
+  return result;
+}
+#endif
+
+template <class T>
+MP_FN constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+MP_FN constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+MP_FN constexpr T clamped(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+// For a numerator that is not negative and a positive denominator.
+template <class T>
+MP_FN constexpr T ceil_div(T numerator, T denominator) {
+  return (numerator + denominator - 1) / denominator;
+}
+
+template <class Int>
+struct Range {
+  Int begin, end;
+};
+
+// A bad index value, or a box's bad image number as the bits of a float.
+struct Fault {
+  Long value, limit, position;
+  bool is_box;
+};
+
+#ifdef __METAL_VERSION__
+// CUDA and the CPU overload this for their own logs.
+template <class Log>
+MP_FN void report_fault(Log log, Fault fault) {
+  log[1] = fault.value;
+  log[2] = fault.limit;
+  log[3] = fault.position;
+  log[0] = fault.is_box ? 2 : 1;
+}
+#endif
+
+}  // namespace millpond
+
+#endif

@@ -1,0 +1,52 @@
+// A checked pooling call, as the back ends see it.
+#pragma once
+
+#include "millpond/pool.h"
+#include "pool/portable/params.h"
+#include "runtime/call.h"
+
+namespace millpond::pool {
+
+enum class Operation { kMax, kMaxBackward, kMaxSelect, kAverage, kAverageBackward, kLp, kLpBackward, kUnpool };
+
+struct Problem {
+  Operation operation = Operation::kMax;
+  DType dtype = DType::kFloat32;
+  Params params{};
+  const void* source = nullptr;
+  const void* extra = nullptr;  // Fractional samples, or the input of the Lp backward pass.
+  void* positions = nullptr;    // Written by kMax, and only read by the rest.
+  void* result = nullptr;
+
+  [[nodiscard]] Five input_shape() const {
+    return {params.batch, params.channels, params.z.length, params.y.length, params.x.length};
+  }
+  [[nodiscard]] Five output_shape() const {
+    return {params.batch, params.channels, params.z.outputs, params.y.outputs, params.x.outputs};
+  }
+  [[nodiscard]] Long inputs() const { return volume(input_shape()); }
+  [[nodiscard]] Long outputs() const { return volume(output_shape()); }
+  [[nodiscard]] bool writes_input_side() const {
+    return operation == Operation::kMaxBackward || operation == Operation::kAverageBackward ||
+           operation == Operation::kLpBackward || operation == Operation::kUnpool;
+  }
+  [[nodiscard]] Byte* places() const { return params.recorded == kPlaces ? static_cast<Byte*>(positions) : nullptr; }
+  [[nodiscard]] Long* indices() const { return params.recorded == kIndices ? static_cast<Long*>(positions) : nullptr; }
+
+  static Long volume(Five shape) { return shape.n * shape.c * shape.z * shape.y * shape.x; }
+};
+
+// Checks the windows against the input's shape, and fills in the sizes and axes.
+Params place_windows(const Dims& input_shape, const PoolWindows& windows);
+Dims output_shape_of(const Dims& input_shape, const Params& params);
+bool places_fit_a_byte(const Params& params);
+
+// Spreads the values of an [N, C, ...] or [C, ...] tensor with `rank` pooled axes over five, with `fill` in the gaps.
+Five as_five(const Dims& values, int rank, Long fill);
+void check_rank(const char* name, const Dims& shape, int rank);
+
+void run_on(OnCpu, const Context& context, const Problem& problem);
+void run_on(OnCuda, const Context& context, const Problem& problem);
+void run_on(OnMetal, const Context& context, const Problem& problem);
+
+}  // namespace millpond::pool

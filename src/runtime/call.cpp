@@ -1,0 +1,23 @@
+#include "runtime/call.h"
+
+namespace millpond {
+
+const char*& current_operator() {
+  thread_local const char* name = "";
+  return name;
+}
+
+Status status_of(const Error& error) {
+  if (dynamic_cast<const cuda::DeferredError*>(&error) != nullptr) return {error.code, error.what()};
+  return {error.code, std::string(current_operator()) + ": " + error.what()};
+}
+
+bool built_with_cuda() { return kWithCuda; }
+
+Status check_errors() {
+  return public_call({}, "check_errors", [] {
+    if constexpr (kWithCuda) cuda::check_all_devices();
+  });
+}
+
+}  // namespace millpond

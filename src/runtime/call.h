@@ -1,0 +1,78 @@
+// The frame around every public operator: names it, turns refusals into a Status, and finds its back end.
+#pragma once
+
+#include <string>
+
+#include "core/error.h"
+#include "millpond/context.h"
+
+namespace millpond {
+
+#ifdef MILLPOND_WITH_CUDA
+inline constexpr bool kWithCuda = true;
+#else
+inline constexpr bool kWithCuda = false;
+#endif
+
+// The name of the operator that this thread is running, for errors that surface later.
+const char*& current_operator();
+
+Status status_of(const Error& error);
+
+template <class Body>
+Status public_call(const Context& context, const char* name, Body&& body) {
+  current_operator() = context.operator_name != nullptr ? context.operator_name : name;
+  try {
+    body();
+    return {};
+  } catch (const Error& error) {
+    return status_of(error);
+  }
+}
+
+namespace cuda {
+
+// A bad index from an earlier call. Its message already names that operator.
+struct DeferredError : Error {
+  using Error::Error;
+};
+
+// Makes the context's device current while it lives.
+class DeviceScope {
+ public:
+  explicit DeviceScope(const Context& context);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+void raise_earlier_fault(const Context& context);
+// Raises a failed launch and, under MILLPOND_SYNC, this call's own bad index.
+void finish_call(const Context& context);
+void check_all_devices();
+
+}  // namespace cuda
+
+// Each family overloads run_on for its problems, in its cpu/, cuda/ and metal/ folders.
+struct OnCpu {};
+struct OnCuda {};
+struct OnMetal {};
+
+template <class Problem>
+void run(const Context& context, const Problem& problem) {
+  if (context.device == DeviceType::kCpu) return run_on(OnCpu{}, context, problem);
+  if (context.device == DeviceType::kMetal) return run_on(OnMetal{}, context, problem);
+  if constexpr (kWithCuda) {
+    const cuda::DeviceScope scope(context);
+    cuda::raise_earlier_fault(context);
+    run_on(OnCuda{}, context, problem);
+    cuda::finish_call(context);
+  } else {
+    fail(StatusCode::kDeviceError, "the tensors are on a CUDA device, but millpond was built without nvcc");
+  }
+}
+
+}  // namespace millpond

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "core/portable/dialect.h"
+#include "millpond/context.h"
+
+namespace millpond::cpu {
+
+// The ParallelFor for callers who bring none.
+void default_parallel_for(std::int64_t begin, std::int64_t end, std::int64_t grain,
+                          void (*body)(std::int64_t, std::int64_t, void*), void* state);
+
+// Calls `body(begin, end)`, which must not throw, on ranges that cover [0, count).
+template <class Body>
+void parallel_for(const Context& context, Long count, Long grain, Body body) {
+  if (count <= grain) return body(Long{0}, count);
+  const ParallelFor threads = context.parallel_for != nullptr ? context.parallel_for : default_parallel_for;
+  threads(
+      0, count, grain, [](std::int64_t begin, std::int64_t end, void* state) { (*static_cast<Body*>(state))(begin, end); },
+      &body);
+}
+
+}  // namespace millpond::cpu

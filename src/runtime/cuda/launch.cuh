@@ -1,0 +1,78 @@
+// Launching kernels, and the index arithmetic that all of them need.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/checks.h"
+#include "millpond/context.h"
+
+namespace millpond::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = ~0u;
+// Every architecture gives a block this much shared memory without being asked.
+inline constexpr int kSharedBytes = 48 << 10;
+// Enough threads to fill a large GPU. A constant, so that the split of a sum depends on the shape alone.
+inline constexpr Long kBusyThreads = 128 << 10;
+
+inline void check(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();  // Or the next call would report it again.
+  fail(StatusCode::kDeviceError, "CUDA error: ", cudaGetErrorString(error));
+}
+
+inline cudaStream_t stream_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
+
+struct Grid {
+  Long blocks;
+  int threads;
+  std::size_t shared_bytes = 0;
+};
+
+inline Grid grid_for(Long threads, int per_block) { return {ceil_div<Long>(threads, per_block), per_block}; }
+
+template <class... Parameters, class... Arguments>
+void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  require(grid.blocks <= kMaxInt, "the problem needs ", grid.blocks, " thread blocks, but CUDA allows 2^31 - 1");
+  kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, stream_of(context)>>>(arguments...);
+}
+
+inline bool is_aligned(const void* address, std::size_t bytes) {
+  return reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
+}
+
+// Divides numbers below 2^31 by a multiplication and a shift.
+struct Divider {
+  int divisor = 1;
+  unsigned multiplier = 1;
+  int shift = 0;
+
+  Divider() = default;
+  explicit Divider(Long value) : divisor(static_cast<int>(greater<Long>(value, 1))) {
+    while (Long{1} << shift < divisor) ++shift;
+    multiplier = static_cast<unsigned>((((Long{1} << shift) - divisor) << 32) / divisor + 1);
+  }
+
+  __device__ int quotient(int number) const { return (__umulhi(number, multiplier) + number) >> shift; }
+  // Takes the lowest digit off a mixed-radix number.
+  __device__ int peel(int& number) const {
+    const int rest = quotient(number);
+    const int digit = number - rest * divisor;
+    number = rest;
+    return digit;
+  }
+};
+
+__device__ inline Long global_thread() { return static_cast<Long>(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+template <class T>
+__device__ T* dynamic_shared() {
+  extern __shared__ uint4 shared_memory[];
+  return reinterpret_cast<T*>(shared_memory);
+}
+
+}  // namespace millpond::cuda

@@ -1,0 +1,38 @@
+// Runs portable kernels on CUDA, one thread per id.
+#pragma once
+
+#include "core/choice.h"
+#include "runtime/cuda/faults.cuh"
+#include "runtime/cuda/launch.cuh"
+#include "runtime/launcher.h"
+
+namespace millpond::cuda {
+
+template <class Kernel, class T, class Params, class... Buffers>
+__global__ void portable_kernel(Long count, const __grid_constant__ Params params, Buffers... buffers) {
+  if (global_thread() < count) Kernel::template run<T>(buffers..., &params, global_thread());
+}
+
+class Launcher {
+ public:
+  explicit Launcher(const Context& context) : context_(context) {}
+
+  [[nodiscard]] const Context& context() const { return context_; }
+
+  template <class Kernel, class T, class Params, class... Buffers>
+  void launch(Long count, const Params& params, Buffers... buffers) const {
+    cuda::launch(context_, portable_kernel<Kernel, T, Params, Buffers...>, grid_for(count, 128), count, params,
+                 buffers...);
+  }
+
+  [[nodiscard]] FaultFlag faults() const { return fault_flag(context_); }
+  void raise_faults() const {}
+
+  static std::size_t sort_scratch_bytes(const SortJob& job);
+  void sort(const SortJob& job) const;
+
+ private:
+  const Context& context_;
+};
+
+}  // namespace millpond::cuda
