@@ -24,6 +24,9 @@ static_assert(sizeof(Long) == 8, "millpond needs a 64-bit long");
 using metal::ceil;
 using metal::cos;
 using metal::floor;
+using metal::exp;
+using metal::log;
+using metal::log2;
 using metal::pow;
 using metal::round;
 using metal::sin;
@@ -37,6 +40,9 @@ MP_FN To bit_cast(From value) {
 using std::ceil;
 using std::cos;
 using std::floor;
+using std::exp;
+using std::log;
+using std::log2;
 using std::pow;
 using std::round;
 using std::sin;
@@ -69,6 +75,17 @@ MP_FN constexpr T ceil_div(T numerator, T denominator) {
   return (numerator + denominator - 1) / denominator;
 }
 
+// For a word that is not 0.
+MP_FN int trailing_zeros(unsigned word) {
+#if defined(__CUDA_ARCH__)
+  return __ffs(word) - 1;
+#elif defined(__METAL_VERSION__)
+  return static_cast<int>(metal::ctz(word));
+#else
+  return __builtin_ctz(word);
+#endif
+}
+
 template <class Int>
 struct Range {
   Int begin, end;
@@ -83,11 +100,11 @@ struct Fault {
 #ifdef __METAL_VERSION__
 // CUDA and the CPU overload this for their own logs.
 template <class Log>
-MP_FN void report_fault(Log log, Fault fault) {
-  log[1] = fault.value;
-  log[2] = fault.limit;
-  log[3] = fault.position;
-  log[0] = fault.is_box ? 2 : 1;
+MP_FN void report_fault(Log words, Fault fault) {
+  words[1] = fault.value;
+  words[2] = fault.limit;
+  words[3] = fault.position;
+  words[0] = fault.is_box ? 2 : 1;
 }
 #endif
 

@@ -70,7 +70,7 @@ template <class Int>
 MP_FN Range<Int> outputs_near(int placement, Axis<Int> axis, Int x) {
   if (placement == kAdaptive) return {x * axis.outputs / axis.length, ceil_div((x + 1) * axis.outputs, axis.length)};
   if (placement == kFractional) {
-    if (axis.outputs == 1) return {0, 1};
+    if (axis.outputs <= 1) return {0, axis.outputs};
     const Int last = axis.length - axis.kernel;
     const Int earliest = greater<Int>(x - axis.kernel + 1 - kLatestShift, 0);
     return {earliest * (axis.outputs - 1) / last,

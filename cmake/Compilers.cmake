@@ -1,0 +1,52 @@
+# Compilers and their flags.
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(ccache ccache)
+if(ccache)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${ccache})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${ccache})
+endif()
+
+find_program(nvcc nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(nvcc OR CMAKE_CUDA_COMPILER)
+  option(MILLPOND_CUDA "Build the CUDA kernels" ON)
+endif()
+
+if(MILLPOND_CUDA)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER ${nvcc})
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # Only this machine's GPUs. With none, build for an H100, from whose PTX later GPUs compile their own code.
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+      OUTPUT_VARIABLE capabilities ERROR_QUIET)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" capabilities "${capabilities}")
+    list(TRANSFORM capabilities REPLACE "([0-9]+)\\.([0-9])\n" "\\1\\2-real")
+    list(REMOVE_DUPLICATES capabilities)
+    if(NOT capabilities)
+      set(capabilities 90)
+    endif()
+    set(CMAKE_CUDA_ARCHITECTURES ${capabilities} CACHE STRING "The GPUs to build for")
+  endif()
+  enable_language(CUDA)
+endif()
+
+# No multiply and add is fused unless the source says so: a box's geometry must come out the same in every kernel.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+
+set(MILLPOND_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
+if(MILLPOND_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${MILLPOND_SANITIZE};-fno-sanitize-recover=all;-g1;-O1>")
+  add_link_options(-fsanitize=${MILLPOND_SANITIZE})
+endif()

@@ -1,0 +1,36 @@
+// millpond._core: tensors in and out, and nothing else.
+#include <nanobind/stl/string_view.h>
+
+#include <cstdint>
+
+#include "call.h"
+#include "core/choice.h"
+
+namespace nb = nanobind;
+using millpond::binding::Runtime;
+
+NB_MODULE(_core, module) {
+  nb::set_leak_warnings(false);  // Runtimes live as long as the interpreter.
+  nb::class_<Runtime>(module, "Runtime")
+      .def(
+          "__init__",
+          [](Runtime* self, nb::object empty, nb::object metal, std::uintptr_t parallel_for) {
+            // NOLINTNEXTLINE(performance-no-int-to-ptr)
+            new (self) Runtime{std::move(empty), std::move(metal), reinterpret_cast<millpond::ParallelFor>(parallel_for)};
+          },
+          nb::arg("empty"), nb::arg("metal").none(), nb::arg("parallel_for"));
+  module.def("check_errors", [] {
+    millpond::Status status;
+    {
+      const nb::gil_scoped_release unlocked;
+      status = millpond::check_errors();
+    }
+    millpond::binding::raise_unless_ok(status);
+  });
+  module.def("built_with_cuda", millpond::built_with_cuda);
+  module.def("force_kernel", millpond::force_kernel);
+  module.def("last_kernel", millpond::last_kernel);
+  millpond::binding::bind_pool(module);
+  millpond::binding::bind_roi(module);
+  millpond::binding::bind_scatter(module);
+}

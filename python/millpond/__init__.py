@@ -1,0 +1,101 @@
+"""Pooling, ROI operators and scatter reductions that are fast, accurate and bitwise repeatable.
+
+`millpond.enable()` routes PyTorch's and torchvision's operators here. The functions can also be called directly.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from millpond._errors import check_errors
+from millpond._pool import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool1d_with_indices,
+    adaptive_max_pool2d,
+    adaptive_max_pool2d_with_indices,
+    adaptive_max_pool3d,
+    adaptive_max_pool3d_with_indices,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    fractional_max_pool2d,
+    fractional_max_pool2d_with_indices,
+    fractional_max_pool3d,
+    fractional_max_pool3d_with_indices,
+    lp_pool1d,
+    lp_pool2d,
+    lp_pool3d,
+    max_pool1d,
+    max_pool1d_with_indices,
+    max_pool2d,
+    max_pool2d_with_indices,
+    max_pool3d,
+    max_pool3d_with_indices,
+    max_unpool1d,
+    max_unpool2d,
+    max_unpool3d,
+)
+from millpond._roi import ps_roi_align, ps_roi_pool, roi_align, roi_align_3d, roi_align_rotated, roi_pool
+from millpond._scatter import ScatterPlan, index_add, index_reduce, scatter_add, scatter_reduce
+from millpond._switch import disable, enable, stats
+
+if TYPE_CHECKING:
+    from millpond._torch.pyramid import MultiScaleRoIAlign
+
+__version__ = "0.1.0"
+__all__ = [
+    "MultiScaleRoIAlign",
+    "ScatterPlan",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool1d_with_indices",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool2d_with_indices",
+    "adaptive_max_pool3d",
+    "adaptive_max_pool3d_with_indices",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "check_errors",
+    "disable",
+    "enable",
+    "fractional_max_pool2d",
+    "fractional_max_pool2d_with_indices",
+    "fractional_max_pool3d",
+    "fractional_max_pool3d_with_indices",
+    "index_add",
+    "index_reduce",
+    "lp_pool1d",
+    "lp_pool2d",
+    "lp_pool3d",
+    "max_pool1d",
+    "max_pool1d_with_indices",
+    "max_pool2d",
+    "max_pool2d_with_indices",
+    "max_pool3d",
+    "max_pool3d_with_indices",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
+    "ps_roi_align",
+    "ps_roi_pool",
+    "roi_align",
+    "roi_align_3d",
+    "roi_align_rotated",
+    "roi_pool",
+    "scatter_add",
+    "scatter_reduce",
+    "stats",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # A torch.nn.Module, so it cannot exist until torch is wanted.
+    if name == "MultiScaleRoIAlign":
+        from millpond._torch.pyramid import MultiScaleRoIAlign
+
+        return MultiScaleRoIAlign
+    raise AttributeError(f"module 'millpond' has no attribute {name!r}")

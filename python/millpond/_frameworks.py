@@ -1,0 +1,18 @@
+"""Finds the implementation that suits an array: PyTorch's, with derivatives, or the plain one for other libraries."""
+
+import sys
+from typing import Any, TypeAlias
+
+# A torch.Tensor, or a NumPy, CuPy or JAX array. Results are of the same kind.
+Array: TypeAlias = Any
+
+
+def operators_for(array: Array) -> Any:
+    """The module `millpond._torch.operators` or `millpond._arrays`. Both have the same functions."""
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        import millpond._torch.operators
+
+        return millpond._torch.operators
+    import millpond._arrays
+
+    return millpond._arrays

@@ -1,0 +1,1 @@
+"""Everything that needs PyTorch: derivatives, custom operators and the drop-in."""

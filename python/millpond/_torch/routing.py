@@ -1,0 +1,90 @@
+"""Puts millpond's functions under stock operators, in PyTorch's dispatcher.
+
+Each operator is taken twice. On the Autograd key, plain tensors get millpond's own derivative. Anything else there
+(a subclass, torch.func, forward mode, a tracer) goes on to stock's derivative, and comes back as plain tensors on the
+device's key, which is also all that inference mode visits.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from millpond._switch import passed_on, served
+from millpond._torch import internals
+from millpond._torch.runtime import DTYPES
+
+_MAX_RANK = 16
+
+
+def always(*args: Any, **kwargs: Any) -> bool:
+    return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    operator: str  # "name" or "name.overload"
+    serve: Callable[..., Any]  # Takes the operator's arguments.
+    takes: Callable[..., bool] = always  # Of the same arguments; the rest goes to stock.
+    differentiable: bool = True  # False leaves the Autograd key to stock.
+    compiled: bool = False  # Whether torch.compile should keep millpond's operator rather than generate its own.
+
+
+def _kernels(route: Route, stock_autograd: Any, stock_device: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    name, serve, takes = route.operator.partition(".")[0], route.serve, route.takes
+
+    def is_ours(first: Tensor, args: Any, kwargs: Any) -> bool:
+        return first.dtype in DTYPES and first.ndim <= _MAX_RANK and (takes is always or takes(*args, **kwargs))
+
+    def on_autograd(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        first = args[0]
+        if internals.has_ordinary_keys(keyset) and not internals.transforms_are_active():
+            if is_ours(first, args, kwargs):
+                served[name] += 1
+                return serve(*args, **kwargs)
+        elif first.layout != torch.strided or first.is_quantized:
+            passed_on[name] += 1
+        elif route.compiled and internals.is_compiler_tracing() and is_ours(first, args, kwargs):
+            return serve(*args, **kwargs)
+        return stock_autograd.call_boxed(keyset, *args, **kwargs)
+
+    def on_device(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_ours(args[0], args, kwargs):
+            served[name] += 1
+            return serve(*args, **kwargs)
+        passed_on[name] += 1
+        return stock_device.call_boxed(keyset, *args, **kwargs)
+
+    return on_autograd, on_device
+
+
+def register(library: torch.library.Library, routes: Iterable[Route], device_keys: Iterable[str]) -> None:
+    for key in device_keys:
+        for route in routes:
+            qualified = f"{library.ns}::{route.operator}"
+            stock = [torch.library.get_kernel(qualified, each) for each in (f"Autograd{key}", key)]
+            on_autograd, on_device = _kernels(route, *stock)
+            library.impl(route.operator, on_device, key, with_keyset=True)
+            if route.differentiable:
+                library.impl(route.operator, on_autograd, f"Autograd{key}", with_keyset=True)
+
+
+def writing_to(names: tuple[str, ...], serve: Callable[..., Any]) -> Callable[..., Any]:
+    """The overload of `serve` whose results go to these keyword arguments."""
+
+    def serve_out(*args: Any, **kwargs: Any) -> Any:
+        outs = [kwargs.pop(name) for name in names]
+        results = serve(*args, **kwargs)
+        pairs = list(zip(names, outs, results if len(names) > 1 else [results], strict=True))
+        for name, out, result in pairs:
+            if (out.dtype, out.device) != (result.dtype, result.device):
+                raise RuntimeError(f"{name} is {out.dtype} on {out.device}, but must be {result.dtype} on {result.device}")
+        for _, out, result in pairs:
+            if out.shape != result.shape:
+                out.resize_as_(result, memory_format=torch.preserve_format)
+            out.copy_(result)
+        return tuple(outs) if len(outs) > 1 else outs[0]
+
+    return serve_out

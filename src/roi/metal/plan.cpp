@@ -1,0 +1,11 @@
+// On Metal every problem goes to the portable kernels, through the entry points in roi.metal.
+#include "roi/launches.h"
+#include "runtime/metal/launcher.h"
+
+namespace millpond::roi {
+
+void run_on(OnMetal /*device*/, const Context& context, const Problem& problem) {
+  run_portable<metal_plan::Launcher>(context, problem);
+}
+
+}  // namespace millpond::roi

@@ -1,0 +1,119 @@
+// The portable kernels' launches for scatter reductions, on any back end. Tuned kernels start from the same groups.
+#pragma once
+
+#include "scatter/portable/backward.h"
+#include "scatter/portable/forward.h"
+#include "scatter/staging.h"
+
+namespace millpond::scatter {
+
+MP_KERNEL(Keys, scatter_keys);
+MP_KERNEL(Starts, scatter_starts);
+MP_KERNEL(Chunks, scatter_chunks);
+MP_KERNEL(Groups, scatter_groups);
+MP_KERNEL(SrcGradient, scatter_src_gradient);
+MP_KERNEL(SelfGradient, scatter_self_gradient);
+
+template <class Launcher>
+void sort_entries(Launcher& launcher, const Problem& problem, const SortJob& sort) {
+  launcher.template launch<Keys, int>(sort.count, problem.params.keying, problem.index32(), problem.index64(),
+                                      sort.keys, sort.numbers, launcher.faults());
+  launcher.raise_faults();
+  launcher.sort(sort);
+}
+
+// The entries in order of their keys, from the caller's plan or a sort, and how their groups are shared out.
+struct SortedEntries {
+  Params params;
+  SortJob sort;
+  const unsigned* keys = nullptr;
+  const unsigned* order = nullptr;
+  unsigned* starts = nullptr;
+
+  SortedEntries(const Problem& problem, int chunk_bits) : params(problem.params) {
+    // A level is a launch. It is worth one if it can shorten an owner's work severalfold.
+    constexpr int kMostLevels = 3;
+    constexpr Long kLeastChunks = 8;
+    params.chunk_bits = chunk_bits;
+    while (params.levels < kMostLevels && chunks_at(&params, params.levels + 1) >= kLeastChunks) ++params.levels;
+    // A record is written for every target anyway. Otherwise, visiting every slot only pays if it replaces a copy.
+    const bool wide = params.inner >= 8;
+    params.by_entries = params.has_record == 0 && params.slots > params.entries && (params.in_place != 0 || !wide);
+  }
+
+  [[nodiscard]] Long chunk_count() const { return first_chunk_at(&params, params.levels + 1); }
+
+  template <class Launcher>
+  void carve(Carver& carver) {
+    if (params.has_plan == 0) sort = carve_sort<Launcher>(carver, params.entries, params.slots);
+    if (params.by_entries == 0) starts = carver.take<unsigned>(params.slots + 1);
+  }
+
+  template <class Launcher>
+  void fill(Launcher& launcher, const Problem& problem) {
+    if (params.has_plan == 0) sort_entries(launcher, problem, sort);
+    keys = params.has_plan != 0 ? problem.plan : sort.sorted_keys;
+    order = params.has_plan != 0 ? problem.plan + params.entries : sort.order;
+    if (params.by_entries != 0) return copy_self_to_out(launcher, problem);
+    launcher.template launch<Starts, int>(params.slots + 1, params, keys, starts);
+  }
+};
+
+template <class T, class Launcher>
+void launch_reduce(Launcher& launcher, const Problem& given) {
+  constexpr int kChunkBits = 8;
+  SortedEntries sorted(given, kChunkBits);
+  Partial<Wide<T>>* chunks = nullptr;
+  const auto carve = [&](Carver& carver) {
+    sorted.carve<Launcher>(carver);
+    chunks = carver.take<Partial<Wide<T>>>(sorted.chunk_count() * given.lanes());
+  };
+  run_staged(launcher, given, carve, [&](const Problem& problem) {
+    sorted.fill(launcher, problem);
+    Params& params = sorted.params;
+    const T* src = problem.input<T>(kSrc);
+    for (params.level = 1; params.level <= params.levels; ++params.level) {
+      launcher.template launch<Chunks, T>(chunks_at(&params, params.level) * problem.lanes(), params, src, sorted.keys,
+                                          sorted.order, chunks);
+    }
+    launcher.template launch<Groups, T>(owner_count(&params) * problem.lanes(), params, problem.input<T>(kSelf), src,
+                                        sorted.keys, sorted.order, static_cast<const unsigned*>(sorted.starts), chunks,
+                                        problem.written<T>(), problem.tallies, typed<Wide<T>>(problem.factors));
+  });
+}
+
+template <class T, class Launcher>
+void launch_gradient(Launcher& launcher, const Problem& problem) {
+  const Params& params = problem.params;
+  const T* grad_out = problem.input<T>(kGradOut);
+  auto* factors = typed<Wide<T>>(problem.factors);
+  if (problem.operation == Operation::kSrcGradient) {
+    launcher.template launch<SrcGradient, T>(params.entries * problem.lanes(), params, grad_out, problem.input<T>(kSrc),
+                                             problem.input<T>(kOut), problem.index32(), problem.index64(), problem.plan,
+                                             problem.tallies, factors, problem.written<T>(), launcher.faults());
+    launcher.raise_faults();
+  } else if constexpr (Scalar<T>::kIsFloat) {
+    launcher.template launch<SelfGradient, T>(target_count(&params), params, grad_out, problem.input<T>(kSelf),
+                                              problem.input<T>(kOut), problem.tallies, factors, problem.written<T>());
+  }
+}
+
+template <class Launcher>
+void run_portable(const Context& context, const Problem& problem) {
+  Launcher launcher(context);
+  if (problem.operation == Operation::kPlan) {
+    SortJob sort;
+    carve_workspace(context, [&](Carver& carver) {
+      sort = carve_sort<Launcher>(carver, problem.params.entries, problem.params.slots, problem.plan);
+    });
+    return sort_entries(launcher, problem, sort);
+  }
+  with_type(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (problem.operation == Operation::kReduce) return launch_reduce<T>(launcher, problem);
+    run_staged(
+        launcher, problem, [](Carver&) {}, [&](const Problem& direct) { launch_gradient<T>(launcher, direct); });
+  });
+}
+
+}  // namespace millpond::scatter

@@ -1,0 +1,148 @@
+// Scatter reductions over entries that are sorted by key.
+// Owner:      one thread per target.
+// Repeatable: the sort is stable, and a group is combined in an order that depends only on where it lies in it.
+// Cost:       a long group would keep its owner busy, so earlier launches reduce every aligned chunk that lies within
+//             one group, then chunks of those chunks. The owner is left with the ragged ends of each level.
+#ifndef MILLPOND_SCATTER_PORTABLE_FORWARD_H
+#define MILLPOND_SCATTER_PORTABLE_FORWARD_H
+
+#include "runtime/portable/search.h"
+#include "scatter/portable/params.h"
+
+namespace millpond {
+namespace scatter {
+
+template <class T, class Narrow, class Broad, class Keys, class Faults, class P>
+MP_FN void scatter_keys(Narrow index32, Broad index64, Keys keys, Keys numbers, Faults faults, P keying, Long id) {
+  keys[id] = key_of(index32, index64, faults, keying, id);
+  numbers[id] = static_cast<unsigned>(id);
+}
+
+// Where each slot's group starts in the sorted order, and where the last one ends.
+template <class T, class Keys, class Out, class P>
+MP_FN void scatter_starts(Keys keys, Out starts, P p, Long id) {
+  starts[id] = static_cast<unsigned>(first_at_least(keys, 0, p->entries, id));
+}
+
+template <class P>
+MP_FN Long chunks_at(P p, int level) {
+  return p->entries >> (level * p->chunk_bits);
+}
+
+// The chunks of all levels are numbered together, from level 1 up.
+template <class P>
+MP_FN Long first_chunk_at(P p, int level) {
+  Long first = 0;
+  for (int below = 1; below < level; ++below) first += chunks_at(p, below);
+  return first;
+}
+
+template <class P>
+MP_FN Long chunk_position(P p, Long chunk, Three lane) {
+  return (chunk * p->outer + lane.outer) * p->inner + lane.inner;
+}
+
+// The sorted positions of a chunk at the launch's level, or none if it is not within one group.
+template <class Keys, class P>
+MP_FN Range<Long> chunk_members(Keys keys, P p, Long chunk) {
+  const Long begin = chunk << (p->level * p->chunk_bits);
+  const Long end = (chunk + 1) << (p->level * p->chunk_bits);
+  return {begin, keys[begin] == keys[end - 1] && keys[begin] < p->slots ? end : begin};
+}
+
+// The next stretch of [begin, end) that is read at one level, up to `levels`: `count` items from `first`.
+struct Stretch {
+  int level;
+  Long first, count;
+};
+
+MP_FN Stretch next_stretch(Long begin, Long end, int levels, int chunk_bits) {
+  int level = 0;
+  for (; level < levels; ++level) {
+    const Long span = Long(1) << ((level + 1) * chunk_bits);
+    const Long boundary = (begin + span - 1) & -span;
+    if (boundary + span > end) break;
+    if (boundary > begin) {
+      end = boundary;
+      break;
+    }
+  }
+  return {level, begin >> (level * chunk_bits), (end - begin) >> (level * chunk_bits)};
+}
+
+template <class T, class In, class Order, class Chunks, class P>
+MP_FN Partial<Wide<T>> reduce_members(In src, Order order, Chunks chunks, P p, Three lane, Range<Long> members,
+                                      int levels) {
+  const int reduce = p->options.reduce;
+  Partial<Wide<T>> total = {0, 0, 0};
+  for (Long at = members.begin; at < members.end;) {
+    const Stretch stretch = next_stretch(at, members.end, levels, p->chunk_bits);
+    const Long first_chunk = first_chunk_at(p, stretch.level);
+    for (Long item = stretch.first; item < stretch.first + stretch.count; ++item) {
+      Partial<Wide<T>> next = {0, 0, 0};
+      if (stretch.level > 0) {
+        next = chunks[chunk_position(p, first_chunk + item, lane)];
+      } else {
+        const T member = src[offset_of({lane.outer, Long(order[item]), lane.inner}, p->src)];
+        next = partial_of(reduce, widen(member), unsigned(order[item]));
+      }
+      total = at == members.begin && item == stretch.first ? next : combine(reduce, total, next);
+    }
+    at += stretch.count << (stretch.level * p->chunk_bits);
+  }
+  return total;
+}
+
+template <class T, class In, class Keys, class Chunks, class P>
+MP_FN void scatter_chunks(In src, Keys keys, Keys order, Chunks chunks, P p, Long id) {
+  const Three at = element_at(p, chunks_at(p, p->level), id);
+  const Range<Long> members = chunk_members(keys, p, at.row);
+  if (members.begin == members.end) return;
+  chunks[chunk_position(p, first_chunk_at(p, p->level) + at.row, at)] =
+      reduce_members<T>(src, order, chunks, p, at, members, p->level - 1);
+}
+
+struct Group {
+  Long slot;  // -1 if this owner has nothing to write.
+  Range<Long> members;
+};
+
+// Owners are slots, or, when most slots are empty, the sorted positions at which a group starts.
+template <class Keys, class P>
+MP_FN Group group_of(Keys keys, Keys starts, P p, Long owner) {
+  if (p->by_entries == 0) return {owner, {Long(starts[owner]), Long(starts[owner + 1])}};
+  const Long key = keys[owner];
+  if (key >= p->slots || (owner > 0 && keys[owner - 1] == key)) return {-1, {0, 0}};
+  Long reach = 1;
+  while (owner + reach < p->entries && keys[owner + reach] == key) reach *= 2;
+  return {key, {owner, first_at_least(keys, owner + reach / 2 + 1, lesser<Long>(owner + reach, p->entries), key + 1)}};
+}
+
+template <class P>
+MP_FN Long owner_count(P p) {
+  return p->by_entries != 0 ? p->entries : p->slots;
+}
+
+template <class T, class In, class Keys, class Chunks, class Out, class Tallies, class Factors, class P>
+MP_FN void scatter_groups(In self, In src, Keys keys, Keys order, Keys starts, Chunks chunks, Out out, Tallies tallies,
+                          Factors factors, P p, Long id) {
+  const int reduce = p->options.reduce;
+  Three at = element_at(p, owner_count(p), id);
+  const Group group = group_of(keys, starts, p, at.row);
+  if (group.slot < 0) return;
+  at.row = group.slot;
+  const Long count = group.members.end - group.members.begin;
+  const T old = self[offset_of(at, p->self)];
+  Outcome<Wide<T>> outcome = {0, 0, 0, 0};
+  if (count > 0) {
+    const Partial<Wide<T>> members = reduce_members<T>(src, order, chunks, p, at, group.members, p->levels);
+    outcome = conclude(reduce, p->options, members, count, widen(old));
+  }
+  if (count > 0 || p->in_place == 0) out[offset_of(at, p->out)] = count > 0 ? narrow<T>(outcome.value) : old;
+  write_record(reduce, tallies, factors, p, at, outcome);
+}
+
+}  // namespace scatter
+}  // namespace millpond
+
+#endif
