@@ -15,6 +15,12 @@
 #define MP_FN inline __attribute__((always_inline))
 #endif
 
+#ifdef __CUDA_ARCH__
+#define MP_NO_UNROLL _Pragma("unroll 1")
+#else
+#define MP_NO_UNROLL
+#endif
+
 namespace millpond {
 
 using Long = long;  // Metal has no other name for 64 bits.

@@ -148,20 +148,24 @@ MP_FN Long bins_per_box(P p) {
   return static_cast<Long>(p->bins_z) * p->bins_y * p->bins_x;
 }
 
-template <class T, class In, class Boxes, class Out, class Winners, class P>
-MP_FN void roi_forward(In input, Boxes boxes, Out output, Winners winners, P p, Long id) {
-  const Long per_box = p->channels * bins_per_box(p);
-  const Box<Wide<T>> box = boxes[id / per_box];
-  if (box.level != p->level) return;
-  const Long within = id % per_box;
+// `input` is the map of the box's level.
+template <class T, class In, class Out, class Winners, class P>
+MP_FN void pool_element(In input, Box<Wide<T>> box, Out output, Winners winners, P p, Long id) {
+  const Long within = id % (p->channels * bins_per_box(p));
   const auto number = static_cast<int>(within % bins_per_box(p));
   const Bin bin = {number / p->bins_x / p->bins_y, number / p->bins_x % p->bins_y, number % p->bins_x};
   const Long channel = is_position_sensitive(p->method) ? within : within / bins_per_box(p);
-  const Map map = p->maps[p->level];
+  const Map map = p->maps[box.level];
   Winner<Wide<T>> result = {not_a_number(), -1};
   if (box.image >= 0) result = pool_bin<T>(input + box.image * map.n + channel * map.c, map, box, bin, p);
   output[id] = narrow<T>(result.value);
   if (p->has_winners != 0) winners[id] = result.position;
+}
+
+template <class T, class In, class Boxes, class Out, class Winners, class P>
+MP_FN void roi_forward(In input, Boxes boxes, Out output, Winners winners, P p, Long id) {
+  const Box<Wide<T>> box = boxes[id / (p->channels * bins_per_box(p))];
+  if (box.level == p->level) pool_element<T>(input, box, output, winners, p, id);
 }
 
 }  // namespace roi

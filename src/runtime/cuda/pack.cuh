@@ -14,7 +14,7 @@ template <class T>
 inline constexpr int kVectorLength = kVectorBytes / sizeof(T);
 
 template <class T, int V>
-struct alignas(lesser<int>(sizeof(T) * V, kVectorBytes)) Pack {
+struct alignas(lesser<int>(sizeof(T) * (V & -V), kVectorBytes)) Pack {
   T lane[V];
 
   __device__ T& operator[](int v) { return lane[v]; }

@@ -19,12 +19,13 @@ struct Offsets {
 };
 
 // The offsets of element `id`, counted in row-major order.
-template <class WalkPointer>
-MP_FN Offsets offsets_at(WalkPointer walk, Long id) {
+template <class Int, class WalkPointer>
+MP_FN Offsets offsets_at(WalkPointer walk, Int id) {
   Offsets offsets = {0, 0};
-  for (Long axis = walk->rank - 1; axis > 0; --axis) {
-    const Long coordinate = id % walk->shape[axis];
-    id /= walk->shape[axis];
+  MP_NO_UNROLL
+  for (auto axis = static_cast<int>(walk->rank) - 1; axis > 0; --axis) {
+    const Long coordinate = id % static_cast<Int>(walk->shape[axis]);
+    id /= static_cast<Int>(walk->shape[axis]);
     offsets.from += coordinate * walk->from[axis];
     offsets.to += coordinate * walk->to[axis];
   }

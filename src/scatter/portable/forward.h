@@ -53,14 +53,15 @@ MP_FN Range<Long> chunk_members(Keys keys, P p, Long chunk) {
 // The next stretch of [begin, end) that is read at one level, up to `levels`: `count` items from `first`.
 struct Stretch {
   int level;
-  Long first, count;
+  unsigned first, count;
 };
 
-MP_FN Stretch next_stretch(Long begin, Long end, int levels, int chunk_bits) {
+// Positions are under 2^31, so these sums do not wrap.
+MP_FN Stretch next_stretch(unsigned begin, unsigned end, int levels, int chunk_bits) {
   int level = 0;
   for (; level < levels; ++level) {
-    const Long span = Long(1) << ((level + 1) * chunk_bits);
-    const Long boundary = (begin + span - 1) & -span;
+    const unsigned span = 1u << ((level + 1) * chunk_bits);
+    const unsigned boundary = (begin + span - 1) & ~(span - 1);
     if (boundary + span > end) break;
     if (boundary > begin) {
       end = boundary;
@@ -74,9 +75,9 @@ template <class T, class In, class Order, class Chunks, class P>
 MP_FN Partial<Wide<T>> reduce_members(In src, Order order, Chunks chunks, P p, Three lane, Range<Long> members,
                                       int levels) {
   const int reduce = p->options.reduce;
-  Partial<Wide<T>> total = {0, 0, 0};
+  Partial<Wide<T>> total = no_members<Wide<T>>(reduce);
   for (Long at = members.begin; at < members.end;) {
-    const Stretch stretch = next_stretch(at, members.end, levels, p->chunk_bits);
+    const Stretch stretch = next_stretch(unsigned(at), unsigned(members.end), levels, p->chunk_bits);
     const Long first_chunk = first_chunk_at(p, stretch.level);
     for (Long item = stretch.first; item < stretch.first + stretch.count; ++item) {
       Partial<Wide<T>> next = {0, 0, 0};
@@ -86,7 +87,7 @@ MP_FN Partial<Wide<T>> reduce_members(In src, Order order, Chunks chunks, P p, T
         const T member = src[offset_of({lane.outer, Long(order[item]), lane.inner}, p->src)];
         next = partial_of(reduce, widen(member), unsigned(order[item]));
       }
-      total = at == members.begin && item == stretch.first ? next : combine(reduce, total, next);
+      total = combine(reduce, total, next);
     }
     at += stretch.count << (stretch.level * p->chunk_bits);
   }

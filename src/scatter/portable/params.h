@@ -44,14 +44,21 @@ MP_FN Three element_at(P p, Long rows, Long id) {
   return {row / rows, row % rows, id % p->inner};
 }
 
-// The index is passed under both of its types. A bad value gets the key `slots`, which nothing owns.
-template <class Narrow, class Broad, class Faults, class K>
-MP_FN unsigned key_of(Narrow index32, Broad index64, Faults faults, K keying, Long entry) {
-  const Offsets at = offsets_at(&keying->walk, entry);
-  const Long value = keying->is_int32 != 0 ? Long(index32[at.from]) : Long(index64[at.from]);
-  if (value >= 0 && value < keying->limit) return static_cast<unsigned>(at.to + value * keying->slot_step);
+// A bad value gets the key `slots`, which nothing owns.
+template <class Faults, class K>
+MP_FN unsigned checked_key(Faults faults, K keying, Long entry, Long first_slot, Long value) {
+  if (static_cast<unsigned long>(value) < static_cast<unsigned long>(keying->limit)) {
+    return static_cast<unsigned>(first_slot) + static_cast<unsigned>(value) * static_cast<unsigned>(keying->slot_step);
+  }
   report_fault(faults, Fault{value, keying->limit, entry, false});
   return static_cast<unsigned>(keying->slots);
+}
+
+// The index is passed under both of its types.
+template <class Narrow, class Broad, class Faults, class K>
+MP_FN unsigned key_of(Narrow index32, Broad index64, Faults faults, K keying, Long entry) {
+  const Offsets at = offsets_at(&keying->walk, static_cast<unsigned>(entry));
+  return checked_key(faults, keying, entry, at.to, keying->is_int32 != 0 ? Long(index32[at.from]) : Long(index64[at.from]));
 }
 
 // The record is the tallies, then the factors, then the peaks, as far as the reduction has them.

@@ -33,20 +33,28 @@ MP_FN Partial<W> partial_of(int reduce, W member, unsigned entry) {
   return {member, 1, takes_first(reduce) ? entry : 1u};
 }
 
-// Positive if `a` is the more extreme, and 0 for a tie. NaN is the most extreme either way.
 template <class W>
-MP_FN int compare(int reduce, W a, W b) {
-#ifdef __METAL_VERSION__
-  const Rank<W> x = rank_of(a);
-  const Rank<W> y = rank_of(b);
+MP_FN bool is_nan(W value) {
+  return value != value;  // NOLINT(misc-redundant-expression)
+}
+
+// The partial of no members. Combined with another it gives that one, in either order.
+template <class W>
+MP_FN Partial<W> no_members(int reduce) {
+  if (is_additive(reduce)) return {-W(0), 0, 0};
+  if (reduce == kProd) return {1, 1, 0};
+  const W highest = -(lowest<W>() + 1);
+  return {seeks_least(reduce) ? highest : lowest<W>(), 0, takes_first(reduce) ? ~0u : 0u};
+}
+
+// Whether `a` is at least as extreme as `b`. NaN is the most extreme either way.
+template <class W>
+MP_FN bool reaches(int reduce, W a, W b) {
+#ifdef __METAL_VERSION__  // Apple GPUs flush subnormals when they compare floats.
+  return is_nan(a) || (!is_nan(b) && (seeks_least(reduce) ? rank_of(a) <= rank_of(b) : rank_of(a) >= rank_of(b)));
 #else
-  const W x = a;
-  const W y = b;
+  return is_nan(a) || (seeks_least(reduce) ? a <= b : a >= b);
 #endif
-  const bool a_is_nan = a != a;  // NOLINT(misc-redundant-expression)
-  const bool b_is_nan = b != b;  // NOLINT(misc-redundant-expression)
-  if (a_is_nan || b_is_nan) return int(a_is_nan) - int(b_is_nan);
-  return seeks_least(reduce) ? int(x < y) - int(y < x) : int(y < x) - int(x < y);
 }
 
 // exp(a - b) for a <= b, where equal infinities are equal.
@@ -67,14 +75,15 @@ template <class W>
 MP_FN Partial<W> combine(int reduce, Partial<W> a, Partial<W> b) {
   if (is_additive(reduce)) return {plus(a.value, b.value), 0, 0};
   if (reduce == kProd) return {times(a.value, b.value), times(a.factor, b.factor), a.tally + b.tally};
-  const int lead = compare(reduce, a.value, b.value);
-  const W value = lead >= 0 ? a.value : b.value;
+  const bool leads = reaches(reduce, a.value, b.value);
+  const W value = leads ? a.value : b.value;
   if (reduce == kLogSumExp) {
-    const W scale = exp_below(lead >= 0 ? b.value : a.value, value);
-    return {value, lead >= 0 ? a.factor + b.factor * scale : a.factor * scale + b.factor, 0};
+    const W scale = exp_below(leads ? b.value : a.value, value);
+    return {value, leads ? a.factor + b.factor * scale : a.factor * scale + b.factor, 0};
   }
-  if (takes_first(reduce)) return {value, 0, lead >= 0 ? a.tally : b.tally};
-  return {value, 0, (lead >= 0 ? a.tally : 0u) + (lead <= 0 ? b.tally : 0u)};
+  const bool follows = reaches(reduce, b.value, a.value);
+  if (takes_first(reduce)) return {value, 0, lesser(leads ? a.tally : ~0u, follows ? b.tally : ~0u)};
+  return {value, 0, (leads ? a.tally : 0u) + (follows ? b.tally : 0u)};
 }
 
 template <class W>
@@ -119,12 +128,12 @@ MP_FN Outcome<W> conclude(int reduce, Options options, Partial<W> members, Long 
   if (reduce == kProd) return {all.value, all.tally + 1, all.factor, 0};
   if (reduce == kLogSumExp) return {log_sum(all), 1, all.factor, all.value};
   if (takes_first(reduce)) return {all.value, first_tally(options, all.tally), 0, 0};
-  return {all.value, 2 * all.tally + unsigned(with_self && compare(reduce, self, all.value) == 0), 0, 0};
+  return {all.value, 2 * all.tally + unsigned(with_self && reaches(reduce, self, all.value)), 0, 0};
 }
 
 template <class W>
 MP_FN W tie_share(W gradient, Outcome<W> group, bool is_tie) {
-  if (group.value != group.value) return group.value;  // NOLINT(misc-redundant-expression)
+  if (is_nan(group.value)) return group.value;
   if (!is_tie) return 0;
   return group.tally < 4 ? gradient : gradient / static_cast<W>(group.tally / 2);
 }
@@ -146,7 +155,7 @@ MP_FN W member_share(int reduce, Options options, W gradient, Outcome<W> group, 
   if (reduce == kProd) return product_share(gradient, group, member);
   if (reduce == kLogSumExp) return gradient * (exp_below(member, group.peak) / group.factor);
   if (takes_first(reduce)) return group.tally == first_tally(options, entry) ? gradient : W(0);
-  return tie_share(gradient, group, compare(reduce, member, group.value) == 0);
+  return tie_share(gradient, group, reaches(reduce, member, group.value));
 }
 
 template <class W>

@@ -1,0 +1,41 @@
+// The tuned pooling kernels. Each file has a test of whether its kernel gives the right result, and its launch.
+// All but the last take float problems that fit in 32 bits.
+#pragma once
+
+#include "pool/problem.h"
+
+namespace millpond::pool {
+
+// small_forward.cu, small_backward.cu
+bool small_forward_applies(const Problem& problem);
+void run_small_forward(const Context& context, const Problem& problem);
+bool small_backward_applies(const Problem& problem);
+void run_small_backward(const Context& context, const Problem& problem);
+
+// separable.cu, separable_max_backward.cu
+bool separable_applies(const Problem& problem);
+void run_separable(const Context& context, const Problem& problem);
+bool separable_max_backward_applies(const Problem& problem);
+void run_separable_max_backward(const Context& context, const Problem& problem);
+
+// teams.cu
+bool teams_applies(const Problem& problem);
+void run_teams(const Context& context, const Problem& problem);
+
+// runs.cu. A run is a window that is a whole number of aligned vectors, end to end in memory.
+bool runs_backward_applies(const Problem& problem);
+void run_runs_backward(const Context& context, const Problem& problem);
+bool windows_are_runs(const Problem& problem);
+
+// any_forward.cu, any_backward.cu
+bool any_forward_applies(const Problem& problem);
+void run_any_forward(const Context& context, const Problem& problem);
+void run_any_backward(const Context& context, const Problem& problem);
+
+// unpool.cu
+void run_unpool(const Context& context, const Problem& problem);
+
+// portable.cu
+void run_portable_on_cuda(const Context& context, const Problem& problem);
+
+}  // namespace millpond::pool

@@ -1,0 +1,192 @@
+// How the tuned kernels see a pooling problem: 32-bit coordinates, and a few channels (its "lanes") for each thread.
+// A thread works out its windows once for all its lanes, which is what makes general windows cheap.
+#pragma once
+
+#include "core/dtype.h"
+#include "pool/problem.h"
+#include "runtime/cuda/launch.cuh"
+#include "runtime/cuda/pack.cuh"
+
+namespace millpond::pool {
+
+using cuda::Divider;
+using cuda::Pack;
+
+inline constexpr int kBlockThreads = 128;
+
+struct Strides {
+  Long n, c;
+  int z, y, x;
+
+  __device__ int at(int depth, int row, int column) const { return depth * z + row * y + column * x; }
+};
+
+struct Layout {
+  int placement, recorded;
+  Axis<int> z, y, x;
+  Divisor divisor;
+  Strides input, output, positions;
+  Long batch;
+  int channels;
+  int group_step, lane_step;  // Lane v of group g is channel g * group_step + v * lane_step.
+  bool channels_first;        // Neighbouring threads take neighbouring groups, not columns.
+  bool packed_output;         // Adjacent lanes are adjacent in the output and the positions too.
+  Divider groups;
+  Divider kernel_x, kernel_y;
+};
+
+// Whether each tensor's channels are adjacent and come in whole, aligned vectors.
+bool input_is_packed(const Problem& problem);
+bool output_is_packed(const Problem& problem);
+// Whether coordinates, offsets within a channel and the count of threads fit in 32 bits.
+bool fits_32_bits(const Problem& problem);
+// Whether every window holds a real element, so that a tap on padding may read the nearest one instead.
+bool pads_less_than_kernel(const Params& params);
+Long kernel_volume(const Problem& problem);
+
+Layout layout_of(const Problem& problem, int lanes, bool adjacent);
+
+// A thread's lanes are one 16-byte vector of adjacent channels, or four channels with any strides.
+template <class T, bool kIsAdjacent>
+struct Lanes {
+  static constexpr bool kAdjacent = kIsAdjacent;
+  static constexpr int kCount = kAdjacent ? cuda::kVectorLength<T> : 4;
+
+  Long image;
+  int first, step, limit;
+
+  __device__ Lanes(const Layout& layout, Long image, int group)
+      : image(image), first(group * layout.group_step), step(layout.lane_step), limit(layout.channels) {}
+
+  __device__ bool is_real(int v) const { return kAdjacent || first + v * step < limit; }
+  // Lanes past the last channel repeat it, so that loads need no test.
+  __device__ Long offset(const Strides& strides, int v) const {
+    return image * strides.n + (kAdjacent ? first + v : min(first + v * step, limit - 1)) * strides.c;
+  }
+};
+
+// A tensor as one thread's lanes see it.
+template <class Element, class L>
+struct LanePointers {
+  using T = std::remove_const_t<Element>;
+  static constexpr int V = L::kCount;
+  Element* lane[L::kAdjacent ? 1 : V];
+  bool real[V];
+
+  __device__ LanePointers(Element* data, const Strides& strides, const L& lanes) {
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      if (!L::kAdjacent || v == 0) lane[v] = data + lanes.offset(strides, v);
+      real[v] = lanes.is_real(v);
+    }
+  }
+
+  __device__ Pack<T, V> load(int offset) const {
+    if constexpr (L::kAdjacent) {
+      return cuda::load_pack<V>(lane[0] + offset);
+    } else {
+      Pack<T, V> pack;
+#pragma unroll
+      for (int v = 0; v < V; ++v) pack[v] = lane[v][offset];
+      return pack;
+    }
+  }
+
+  // As `Out`, a type wide enough for arithmetic. Zeros unless `wanted`.
+  template <class Out>
+  __device__ Pack<Out, V> load_as(int offset, bool wanted = true) const {
+    Pack<Out, V> pack;
+    if constexpr (L::kAdjacent && Scalar<T>::kIsFloat) {
+      cuda::WordsOf<T, V> words{};
+      if (wanted) words = *reinterpret_cast<const cuda::WordsOf<T, V>*>(lane[0] + offset);
+      pack = cuda::widen_pack(bit_cast<Pack<T, V>>(words));
+    } else if constexpr (L::kAdjacent) {
+      const Pack<T, V> loaded = wanted ? load(offset) : Pack<T, V>{};
+#pragma unroll
+      for (int v = 0; v < V; ++v) pack[v] = static_cast<Out>(loaded[v]);
+    } else {
+#pragma unroll
+      for (int v = 0; v < V; ++v) pack[v] = static_cast<Out>(widen(wanted ? lane[v][offset] : T{}));
+    }
+    return pack;
+  }
+
+  __device__ void store(int offset, const Pack<T, V>& pack) const {
+    if constexpr (L::kAdjacent) {
+      cuda::store_pack(lane[0] + offset, pack);
+    } else {
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        if (real[v]) lane[v][offset] = pack[v];
+      }
+    }
+  }
+
+  // For an output whose layout may differ from the input's.
+  __device__ void store(int offset, const Pack<T, V>& pack, bool packed, Long channel_stride) const {
+    if (L::kAdjacent && !packed) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) lane[0][v * channel_stride + offset] = pack[v];
+    } else {
+      store(offset, pack);
+    }
+  }
+};
+
+// One thread for each group of lanes at each of depths x rows x columns sites, in the order of the larger tensor.
+struct Sites {
+  Divider columns, rows, depths;
+  int count;
+
+  Sites(const Layout& layout, Long depth_count, Long row_count, Long column_count)
+      : columns(column_count),
+        rows(row_count),
+        depths(depth_count),
+        count(static_cast<int>(layout.batch * layout.groups.divisor * depth_count * row_count * column_count)) {}
+};
+
+struct Site {
+  int image, group, z, y, x;
+
+  __device__ Site(const Layout& layout, const Sites& sites, int number) {
+    if (layout.channels_first) group = layout.groups.peel(number);
+    x = sites.columns.peel(number);
+    y = sites.rows.peel(number);
+    z = sites.depths.peel(number);
+    if (!layout.channels_first) group = layout.groups.peel(number);
+    image = number;
+  }
+};
+
+// The tensors of a call. `source` is read and `result` is written.
+template <class T>
+struct Buffers {
+  const T* source;
+  T* result;
+  Byte* places;
+  Long* indices;
+
+  explicit Buffers(const Problem& problem)
+      : source(typed<T>(problem.source)),
+        result(typed<T>(problem.result)),
+        places(problem.places()),
+        indices(problem.indices()) {}
+};
+
+// Calls `visit(Lanes<T, ...>*)` with a null pointer of the lanes that the strides allow.
+template <class T, class Visit>
+void with_lanes(const Problem& problem, Visit&& visit) {
+  const bool adjacent = input_is_packed(problem) && (!problem.writes_input_side() || output_is_packed(problem));
+  if (adjacent) return visit(static_cast<Lanes<T, true>*>(nullptr));
+  visit(static_cast<Lanes<T, false>*>(nullptr));
+}
+
+// float64 is left to the general kernels, to save build time.
+template <class Visit>
+void with_short_float_type(DType dtype, Visit&& visit) {
+  with_float_type(dtype, [&](auto element) {
+    if constexpr (sizeof element <= sizeof(float)) visit(element);
+  });
+}
+
+}  // namespace millpond::pool

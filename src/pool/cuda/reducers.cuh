@@ -1,0 +1,183 @@
+// What a thread keeps while it scans a window, for all its lanes. Every forward kernel is written over these:
+//
+//   R::none(place)                        nothing seen yet; `place` is the window's first real tap
+//   R::read(pointers, offset, place)      one tap
+//   r.merge(later, shift)                 takes in taps that come later in scan order, whose places are off by `shift`
+//   r.finish(...)                         writes the output
+#pragma once
+
+#include "pool/cuda/layout.cuh"
+
+namespace millpond::pool {
+
+// Good to one unit in the last place of a float, and exact for powers of two.
+template <class Real>
+__device__ Real reciprocal(Real value) {
+  if constexpr (sizeof(Real) == sizeof(float)) return __fdividef(1.f, value);
+  return 1 / value;
+}
+
+struct OutputWindows {
+  Window<int> z, y, x;
+};
+
+__device__ inline Long index_of_place(const Layout& layout, const OutputWindows& w, int place) {
+  const int x = w.x.origin + layout.kernel_x.peel(place) * layout.x.dilation;
+  const int y = w.y.origin + layout.kernel_y.peel(place) * layout.y.dilation;
+  const int z = w.z.origin + place * layout.z.dilation;
+  const bool is_empty = w.z.real.begin >= w.z.real.end || w.y.real.begin >= w.y.real.end || w.x.real.begin >= w.x.real.end;
+  return is_empty ? -1 : (z * layout.y.length + y) * layout.x.length + x;
+}
+
+template <class Element, class L>
+struct Sum {
+  using T = Element;
+  using Untracked = Sum;
+  static constexpr int V = L::kCount;
+  static constexpr bool kIsMax = false;
+  Pack<Wide<T>, V> sum;
+
+  __device__ static Sum none(int /*place*/) { return {}; }
+  __device__ static Sum read(const LanePointers<const T, L>& input, int offset, int /*place*/, bool is_real = true) {
+    return {input.template load_as<Wide<T>>(offset, is_real)};
+  }
+  __device__ static Sum placed(const Sum& value, int /*place*/) { return value; }
+  __device__ void merge(const Sum& later, int /*shift*/ = 0) { cuda::add_to(sum, later.sum); }
+  __device__ void shift_places(int /*shift*/) {}
+  __device__ Wide<T> value(int v) const { return sum[v]; }
+  __device__ int place(int /*v*/) const { return 0; }
+
+  __device__ void scale(Wide<T> factor) {
+#pragma unroll
+    for (int v = 0; v < V; ++v) sum[v] *= factor;
+  }
+
+  __device__ void finish(const Layout& layout, const Buffers<T>& buffers, const L& lanes, const OutputWindows& w, int z,
+                         int y, int x) {
+    const auto divisor = divisor_of<Wide<T>>(layout.divisor, w.z, w.y, w.x);
+    if constexpr (sizeof(T) == 2) {
+      scale(reciprocal(divisor));  // Its error is lost in the rounding to 16 bits.
+    } else {
+#pragma unroll
+      for (int v = 0; v < V; ++v) sum[v] /= divisor;
+    }
+    LanePointers<T, L>(buffers.result, layout.output, lanes)
+        .store(layout.output.at(z, y, x), cuda::narrow_pack<T>(sum), layout.packed_output, layout.output.c);
+  }
+};
+
+// 16-bit lanes go two to a register, with their places beside them in another, so a place must be under 2^16.
+template <class Element, class L, bool kTracks>
+struct Largest {
+  using T = Element;
+  using Untracked = Largest<T, L, false>;
+  static constexpr int V = L::kCount;
+  static constexpr bool kIsMax = true;
+  static constexpr bool kPaired = sizeof(T) == 2;
+  static constexpr int kRegisters = kPaired ? V / 2 : V;
+  static constexpr unsigned kEachLane = kPaired ? 0x10001 : 1;
+  using Values = Pack<std::conditional_t<kPaired, unsigned, T>, kRegisters>;
+  struct NoPlaces {};
+
+  Values best;
+  [[no_unique_address]] std::conditional_t<kTracks, Pack<unsigned, kRegisters>, NoPlaces> places;
+
+  __device__ static Largest placed(const Untracked& value, int place) {
+    Largest result;
+    result.best = value.best;
+    if constexpr (kTracks) {
+#pragma unroll
+      for (int r = 0; r < kRegisters; ++r) result.places[r] = place * kEachLane;
+    }
+    return result;
+  }
+  __device__ static Largest none(int place) {
+    Pack<T, V> least;
+#pragma unroll
+    for (int v = 0; v < V; ++v) least[v] = lowest<T>();
+    return placed({bit_cast<Values>(least)}, place);
+  }
+  __device__ static Largest read(const LanePointers<const T, L>& input, int offset, int place, bool /*is_real*/ = true) {
+    return placed({bit_cast<Values>(input.load(offset))}, place);
+  }
+
+  // takes_over, for two lanes at once: all ones in each half that is greater or NaN.
+  __device__ static unsigned takeover_mask(unsigned later, unsigned earlier) {
+    using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
+    const Pair a = *reinterpret_cast<const Pair*>(&later);
+    return __hgt2_mask(a, *reinterpret_cast<const Pair*>(&earlier)) | __hneu2_mask(a, a);
+  }
+
+  __device__ void merge(const Largest& later, int shift = 0) {
+#pragma unroll
+    for (int r = 0; r < kRegisters; ++r) {
+      if constexpr (kPaired) {
+        const unsigned mask = takeover_mask(later.best[r], best[r]);
+        best[r] = (later.best[r] & mask) | (best[r] & ~mask);
+        if constexpr (kTracks) places[r] = ((later.places[r] + shift * kEachLane) & mask) | (places[r] & ~mask);
+      } else {
+        const bool takes = later.best[r] > best[r] || isnan(later.best[r]);
+        best[r] = takes ? later.best[r] : best[r];
+        if constexpr (kTracks) places[r] = takes ? later.places[r] + shift : places[r];
+      }
+    }
+  }
+
+  __device__ void shift_places(int shift) {
+    if constexpr (kTracks) {
+#pragma unroll
+      for (int r = 0; r < kRegisters; ++r) places[r] += shift * kEachLane;
+    }
+  }
+
+  __device__ Wide<T> value(int v) const { return widen(bit_cast<Pack<T, V>>(best)[v]); }
+  __device__ int place(int v) const { return kPaired ? places[v / 2] >> (v % 2 * 16) & 0xffff : places[v]; }
+
+  __device__ Pack<Byte, V> place_bytes() const {
+    if constexpr (kPaired) {
+      Pack<unsigned, V / 4> words;
+#pragma unroll
+      for (int w = 0; w < V / 4; ++w) words[w] = __byte_perm(places[2 * w], places[2 * w + 1], 0x6420);
+      return bit_cast<Pack<Byte, V>>(words);
+    } else {
+      Pack<Byte, V> bytes;
+#pragma unroll
+      for (int v = 0; v < V; ++v) bytes[v] = places[v];
+      return bytes;
+    }
+  }
+
+  __device__ void finish(const Layout& layout, const Buffers<T>& buffers, const L& lanes, const OutputWindows& w, int z,
+                         int y, int x) const {
+    LanePointers<T, L>(buffers.result, layout.output, lanes)
+        .store(layout.output.at(z, y, x), bit_cast<Pack<T, V>>(best), layout.packed_output, layout.output.c);
+    if constexpr (kTracks) {
+      const int position = layout.positions.at(z, y, x);
+      if (layout.recorded == kPlaces) {
+        LanePointers<Byte, L>(buffers.places, layout.positions, lanes)
+            .store(position, place_bytes(), layout.packed_output, layout.positions.c);
+      } else {
+        Pack<Long, V> indices;
+#pragma unroll
+        for (int v = 0; v < V; ++v) indices[v] = index_of_place(layout, w, place(v));
+        LanePointers<Long, L>(buffers.indices, layout.positions, lanes)
+            .store(position, indices, layout.packed_output, layout.positions.c);
+      }
+    }
+  }
+};
+
+inline constexpr Long kMostTrackedPlaces = 1 << 16;
+
+// Calls `visit(Reducer*, Lanes*)` with null pointers of the types that suit the problem.
+template <class T, class Visit>
+void with_reducer(const Problem& problem, Visit&& visit) {
+  with_lanes<T>(problem, [&](auto* lanes) {
+    using L = std::remove_pointer_t<decltype(lanes)>;
+    if (problem.operation != Operation::kMax) return visit(static_cast<Sum<T, L>*>(nullptr), lanes);
+    if (problem.params.recorded == kNoPositions) return visit(static_cast<Largest<T, L, false>*>(nullptr), lanes);
+    visit(static_cast<Largest<T, L, true>*>(nullptr), lanes);
+  });
+}
+
+}  // namespace millpond::pool

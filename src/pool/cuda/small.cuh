@@ -1,0 +1,35 @@
+// The windows that most models use, 2x2 with stride 2 and 3x3 with stride 1 or 2, over any depth.
+// With these sizes as constants, a thread issues all its loads before it waits for one.
+#pragma once
+
+#include "pool/cuda/layout.cuh"
+
+namespace millpond::pool {
+
+template <int K, int S>
+struct Small {
+  static constexpr int kKernel = K;
+  static constexpr int kStride = S;
+
+  // Lets the compiler fold the window arithmetic.
+  __device__ static Axis<int> fixed(Axis<int> axis) { return {axis.length, axis.outputs, K, S, 1, axis.before, axis.after}; }
+};
+
+inline bool is_small(const Problem& problem, int kernel, int stride) {
+  const Params& p = problem.params;
+  return p.y.kernel == kernel && p.x.kernel == kernel && p.y.stride == stride && p.x.stride == stride;
+}
+
+inline bool has_small_windows(const Problem& problem) {
+  return problem.dtype != DType::kFloat64 && pads_less_than_kernel(problem.params) && kernel_volume(problem) <= 256 &&
+         (is_small(problem, 2, 2) || is_small(problem, 3, 2) || is_small(problem, 3, 1));
+}
+
+template <class Visit>
+void with_small_windows(const Problem& problem, Visit&& visit) {
+  if (is_small(problem, 2, 2)) return visit(Small<2, 2>{});
+  if (is_small(problem, 3, 2)) return visit(Small<3, 2>{});
+  visit(Small<3, 1>{});
+}
+
+}  // namespace millpond::pool

@@ -1,0 +1,35 @@
+// Which ROI kernel runs on CUDA. First match wins.
+#include "core/choice.h"
+#include "roi/cuda/kernels.cuh"
+
+namespace millpond::roi {
+namespace {
+
+// Copying the maps to channels-last costs about as much as a third as many strided outputs.
+bool repays_vectors(const Problem& problem) {
+  Long elements = 0;
+  for (int level = 0; level < problem.params.levels; ++level) elements += problem.map_elements(level);
+  return maps_are_vectors(problem) || (problem.params.channels >= 16 && elements + (1 << 21) < 3 * problem.outputs());
+}
+
+constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
+
+constexpr Rule<Problem> kForward[] = {
+    {"vectors", vector_forward_applies, repays_vectors, run_vector_forward, "16-byte loads along the channels"},
+    {"strided", forward_applies, always, run_strided_forward, "a box's channels share its geometry"},
+    kPortable,
+};
+
+constexpr Rule<Problem> kBackward[] = {
+    {"tiles", tiles_applies, always, run_tiles, "weights separate into rows and columns"},
+    {"planes", planes_applies, always, run_planes, "each output names its pixel"},
+    kPortable,
+};
+
+}  // namespace
+
+void run_on(OnCuda /*device*/, const Context& context, const Problem& problem) {
+  problem.backward ? choose_and_run(kBackward, context, problem) : choose_and_run(kForward, context, problem);
+}
+
+}  // namespace millpond::roi

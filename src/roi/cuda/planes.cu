@@ -1,0 +1,124 @@
+// The gradient of roi_pool. Each output names its one pixel, so no geometry is needed but to skip distant boxes.
+// Owner:      a warp owns a band of rows of one channel of one image, in shared memory.
+// Repeatable: it takes its boxes' bins in order, 32 at a time, and lanes that hit one pixel combine in lane order.
+// Cost:       a box's gradient and winners are read by every band that it meets.
+#include "roi/cuda/kernels.cuh"
+#include "roi/launches.h"
+#include "runtime/cuda/launcher.cuh"
+#include "runtime/cuda/peers.cuh"
+
+namespace millpond::roi {
+namespace {
+
+constexpr int kBandBytes = 12 << 10;
+constexpr int kListed = 128;
+constexpr int kLoadsInFlight = 8;
+
+template <class T>
+struct Bands {
+  const T* gradients;
+  const int* winners;
+  T* map;
+  const Box<Wide<T>>* boxes;
+  const unsigned* order;
+  const unsigned* starts;
+  cuda::Divider count, channels, bins, bins_x, width;
+  int rows, pixel_bits;
+};
+
+template <class T>
+__global__ void __launch_bounds__(cuda::kWarp) add_to_bands(const __grid_constant__ Params p, const __grid_constant__ Bands<T> bands) {
+  using Real = Wide<T>;
+  __shared__ int listed[kListed + cuda::kWarp];
+  Real* sums = cuda::dynamic_shared<Real>();
+  const Map& map = p.maps[0];
+  int image = blockIdx.x;
+  const int channel = bands.channels.peel(image);
+  const int top = bands.count.peel(image) * bands.rows;
+  const int pixels = min(bands.rows, map.height - top) * map.width;
+  for (int at = threadIdx.x; at < pixels; at += cuda::kWarp) sums[at] = 0;
+
+  const unsigned end = bands.starts[image + 1];
+  for (unsigned at = bands.starts[image]; at < end;) {
+    int count = 0;
+    for (; at < end && count < kListed; at += cuda::kWarp) {
+      const int number = bands.order[min(at + threadIdx.x, end - 1)];
+      const bool visits = at + threadIdx.x < end && (bands.count.divisor == 1 || meets(bands.boxes[number].rows, top, bands.rows));
+      const unsigned visiting = __ballot_sync(cuda::kAllLanes, visits);
+      if (visits) listed[count + __popc(visiting & cuda::lanes_below())] = number;
+      count += __popc(visiting);
+    }
+    __syncwarp();
+    const int items = count * bands.bins.divisor;
+    for (int first = 0; first < items; first += kLoadsInFlight * cuda::kWarp) {
+      T gradients[kLoadsInFlight];
+      int winners[kLoadsInFlight];
+#pragma unroll
+      for (int t = 0; t < kLoadsInFlight; ++t) {
+        int box = min(first + t * cuda::kWarp + threadIdx.x, items - 1);
+        const int bin = bands.bins.peel(box);
+        int row = bin;
+        const int column = bands.bins_x.peel(row);
+        gradients[t] = bands.gradients[listed[box] * p.k + channel * p.c + row * p.y + column * p.x];
+        winners[t] = bands.winners[(listed[box] * p.channels + channel) * bands.bins.divisor + bin];
+      }
+#pragma unroll
+      for (int t = 0; t < kLoadsInFlight; ++t) {
+        const unsigned pixel = winners[t] - top * map.width;
+        const bool active = first + t * cuda::kWarp + threadIdx.x < items && pixel < pixels;
+        Real gradient = widen(gradients[t]);
+        const bool leads = cuda::combine_peers(cuda::peers_of(pixel, bands.pixel_bits, active), gradient, [](Real a, Real b) { return a + b; });
+        if (leads && active) sums[pixel] += gradient;
+        __syncwarp();
+      }
+    }
+  }
+
+  __syncwarp();
+  T* plane = bands.map + image * map.n + channel * map.c;
+  for (int at = threadIdx.x; at < pixels; at += cuda::kWarp) {
+    int y = at;
+    const int x = bands.width.peel(y);
+    plane[(top + y) * map.y + x * map.x] = narrow<T>(sums[at]);
+  }
+}
+
+// As many rows as fit, or fewer if there would be too few warps to fill the GPU.
+Long band_rows(const Problem& problem) {
+  constexpr Long kLeastWarps = 2048;
+  const Params& p = problem.params;
+  const Map& map = p.maps[0];
+  const Long fitting = greater<Long>(kBandBytes / size_of(wide_dtype(problem.dtype)) / map.width, 1);
+  const Long bands = greater(ceil_div<Long>(map.height, fitting), kLeastWarps / (p.images * p.channels));
+  return ceil_div<Long>(map.height, bands);
+}
+
+template <class T>
+void launch(const Context& context, const Problem& problem) {
+  const Params& p = problem.params;
+  cuda::Launcher launcher(context);
+  BoxesByImage<T> grouped;
+  carve_workspace(context, [&](Carver& carver) { grouped.template carve<cuda::Launcher>(carver, p); });
+  grouped.fill(launcher, problem);
+  const Long rows = band_rows(problem);
+  const Long pixels = rows * p.maps[0].width;
+  const Bands<T> bands{typed<T>(problem.pooled), problem.winners, typed<T>(problem.maps[0]), grouped.boxes, grouped.sort.order,
+                       grouped.starts, cuda::Divider(ceil_div<Long>(p.maps[0].height, rows)), cuda::Divider(p.channels),
+                       cuda::Divider(problem.bins()), cuda::Divider(p.bins_x), cuda::Divider(p.maps[0].width),
+                       static_cast<int>(rows), cuda::bits_for(pixels)};
+  cuda::launch(context, add_to_bands<T>, {p.images * p.channels * bands.count.divisor, cuda::kWarp, pixels * sizeof(Wide<T>)}, p, bands);
+}
+
+}  // namespace
+
+bool planes_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  return is_upright_and_small(problem) && p.method == kPool && p.maps[0].width <= 4096 && problem.bins() < 1 << 20 &&
+         p.images * p.channels * p.maps[0].height < kMaxInt;
+}
+
+void run_planes(const Context& context, const Problem& problem) {
+  with_float_type(problem.dtype, [&](auto element) { launch<decltype(element)>(context, problem); });
+}
+
+}  // namespace millpond::roi

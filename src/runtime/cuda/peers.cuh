@@ -1,0 +1,56 @@
+// Lets a warp add to a table that it alone owns, in a fixed order: lanes with equal keys combine before one writes.
+#pragma once
+#include <cstdlib>
+
+#include "runtime/cuda/launch.cuh"
+#include "runtime/cuda/pack.cuh"
+
+namespace millpond::cuda {
+
+__device__ inline int lane_number() { return threadIdx.x % kWarp; }
+__device__ inline unsigned lanes_below() { return (1u << lane_number()) - 1; }
+
+template <class T>
+__device__ T shuffle(const T& value, int from_lane) {
+  auto words = bit_cast<Pack<unsigned, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (int word = 0; word < int{sizeof(T) / 4}; ++word) words[word] = __shfl_sync(kAllLanes, words[word], from_lane);
+  return bit_cast<T>(words);
+}
+
+// The active lanes whose key equals this lane's, or this lane alone if it is not active.
+__device__ inline unsigned peers_of(unsigned key, int key_bits, bool active) {
+  unsigned peers = __ballot_sync(kAllLanes, active);
+  if (key_bits < 0) {
+    peers &= __match_any_sync(kAllLanes, key);
+  } else {
+#pragma unroll 4
+    for (int bit = 0; bit < key_bits; ++bit) {
+      const bool is_set = key >> bit & 1;
+      const unsigned set = __ballot_sync(kAllLanes, is_set);
+      peers &= is_set ? set : ~set;
+    }
+  }
+  return active ? peers : 1u << lane_number();
+}
+
+// Combines the values of each set of peers in lane order, as a tree. Returns true in the lane that holds the result.
+template <class T, class Combine>
+__device__ bool combine_peers(unsigned peers, T& value, Combine combine) {
+  unsigned rank = __popc(peers & lanes_below());
+  const bool leads = rank == 0;
+  unsigned later = peers & ~lanes_below() << 1;
+  while (__any_sync(kAllLanes, later != 0)) {
+    const T next = shuffle(value, __ffs(later) - 1);
+    if (later != 0) value = combine(value, next);
+    const bool absorbed = rank % 2 == 1;
+    later &= ~__ballot_sync(kAllLanes, absorbed);
+    if (absorbed) later = 0;
+    rank /= 2;
+  }
+  return leads;
+}
+
+inline int bits_for(Long count) { return getenv("MP_MATCH") ? -1 : count > 1 ? 64 - __builtin_clzl(count - 1) : 0; }
+
+}  // namespace millpond::cuda

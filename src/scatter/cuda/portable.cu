@@ -1,0 +1,12 @@
+// The portable kernels, built for CUDA.
+#include "scatter/cuda/kernels.cuh"
+#include "scatter/launches.h"
+#include "runtime/cuda/launcher.cuh"
+
+namespace millpond::scatter {
+
+void run_portable_on_cuda(const Context& context, const Problem& problem) {
+  run_portable<cuda::Launcher>(context, problem);
+}
+
+}  // namespace millpond::scatter

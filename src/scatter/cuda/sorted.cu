@@ -1,0 +1,159 @@
+// Scatter reductions over sorted entries, a vector at a time. The scheme is that of portable/forward.h.
+// Owner:      a thread owns one vector of one target, or of one chunk that lies within a single group.
+// Repeatable: the sort is stable, and each owner combines its members in sorted order.
+// Cost:       the sort, and then each row of src is read once, with several rows in flight per thread.
+#include "runtime/cuda/launcher.cuh"
+#include "scatter/cuda/targets.cuh"
+#include "scatter/launches.h"
+
+namespace millpond::scatter {
+namespace {
+
+constexpr int kChunkBits = 6;
+// Small, as a block lives until its longest group is done.
+constexpr int kThreads = 64;
+
+// The fields of Partial, each in an array of its own. Those that a reduction does not use are null.
+template <class W>
+struct ChunkArrays {
+  W* values;
+  W* factors;
+  unsigned* tallies;
+};
+
+template <class T>
+struct Sorted {
+  const T* src;
+  const unsigned* keys;
+  const unsigned* order;
+  const unsigned* starts;
+  ChunkArrays<Wide<T>> chunks;
+  cuda::Divider vectors, owners;
+  int threads;
+};
+
+constexpr bool uses_factor(int reduce) { return reduce == kProd || reduce == kLogSumExp; }
+
+template <class T, int V, int kReduce, bool kRecords>
+__device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane, Stretch stretch, Partial<Wide<T>> (&total)[V]) {
+  constexpr int kRowsInFlight = kReduce == kAnyReduction ? 2 : 8;
+  const int reduce = reduction_of<kReduce>(p);
+  const T* column = sorted.src + offset_of({lane.outer, 0, lane.inner}, p.src);
+  const unsigned end = stretch.first + stretch.count;
+  for (unsigned at = stretch.first; at < end; at += kRowsInFlight) {
+    unsigned entries[kRowsInFlight];
+    Pack<T, V> rows[kRowsInFlight];
+#pragma unroll
+    for (int r = 0; r < kRowsInFlight; ++r) entries[r] = sorted.order[min(at + r, end - 1)];
+#pragma unroll
+    for (int r = 0; r < kRowsInFlight; ++r) rows[r] = cuda::load_pack<V>(column + entries[r] * p.src.row);
+#pragma unroll
+    for (int r = 0; r < kRowsInFlight; ++r) {
+      if (r > 0 && at + r >= end) continue;
+      const auto members = cuda::widen_pack(rows[r]);
+#pragma unroll
+      for (int v = 0; v < V; ++v) total[v] = combine(reduce, total[v], partial_of(reduce, members[v], entries[r]));
+    }
+  }
+}
+
+template <class T, int V, int kReduce, bool kRecords>
+__device__ void add_chunks(const Params& p, const Sorted<T>& sorted, Three lane, Stretch stretch, Partial<Wide<T>> (&total)[V]) {
+  const int reduce = reduction_of<kReduce>(p);
+  Long at = chunk_position(&p, first_chunk_at(&p, stretch.level) + stretch.first, lane);
+#pragma unroll(kReduce == kSum ? 4 : 2)
+  for (unsigned left = stretch.count; left > 0; --left, at += p.outer * p.inner) {
+    const auto values = cuda::load_pack<V>(sorted.chunks.values + at);
+    const auto factors = uses_factor(reduce) ? cuda::load_pack<V>(sorted.chunks.factors + at) : Pack<Wide<T>, V>{};
+    const auto tallies = kRecords && !is_additive(reduce) ? cuda::load_pack<V>(sorted.chunks.tallies + at) : Pack<unsigned, V>{};
+#pragma unroll
+    for (int v = 0; v < V; ++v) total[v] = combine(reduce, total[v], {values[v], factors[v], tallies[v]});
+  }
+}
+
+// At level 0 the owners are groups; above it they are chunks.
+template <class T, int V, int kReduce, bool kRecords>
+__global__ void __launch_bounds__(kThreads)
+    reduce_sorted(const __grid_constant__ Params p, const Sorted<T> sorted, const Targets<T> targets) {
+  const int reduce = reduction_of<kReduce>(p);
+  int number = blockIdx.x * kThreads + threadIdx.x;
+  if (number >= sorted.threads) return;
+  Three at;
+  at.inner = sorted.vectors.peel(number) * V;
+  at.row = sorted.owners.peel(number);
+  at.outer = number;
+  const Group group = p.level == 0 ? group_of(sorted.keys, sorted.starts, &p, at.row) : Group{at.row, chunk_members(sorted.keys, &p, at.row)};
+  const auto end = static_cast<unsigned>(group.members.end);
+  const auto count = static_cast<unsigned>(end - group.members.begin);
+  if (group.slot < 0 || (p.level > 0 && count == 0)) return;
+  at.row = group.slot;
+  const Pack<T, V> old = p.level == 0 ? targets.template load_self<V>(p, at, count > 0) : Pack<T, V>{};
+
+  Partial<Wide<T>> total[V];
+#pragma unroll
+  for (int v = 0; v < V; ++v) total[v] = no_members<Wide<T>>(reduce);
+  for (unsigned begin = end - count; begin < end;) {
+    const Stretch stretch = next_stretch(begin, end, p.level == 0 ? p.levels : p.level - 1, kChunkBits);
+    if (stretch.level == 0) {
+      add_members<T, V, kReduce, kRecords>(p, sorted, at, stretch, total);
+    } else {
+      add_chunks<T, V, kReduce, kRecords>(p, sorted, at, stretch, total);
+    }
+    begin += stretch.count << (stretch.level * kChunkBits);
+  }
+  if (p.level == 0) return targets.template store<kRecords>(reduce, p, at, old, total, count);
+
+  const Long position = chunk_position(&p, first_chunk_at(&p, p.level) + at.row, at);
+#pragma unroll
+  for (int v = 0; v < V; ++v) {
+    sorted.chunks.values[position + v] = total[v].value;
+    if (uses_factor(reduce)) sorted.chunks.factors[position + v] = total[v].factor;
+    if (kRecords && !is_additive(reduce)) sorted.chunks.tallies[position + v] = total[v].tally;
+  }
+}
+
+template <class T, int V, int kReduce, bool kRecords>
+void launch(const Context& context, const Problem& given) {
+  cuda::Launcher launcher(context);
+  SortedEntries entries(given, kChunkBits);
+  const int reduce = given.params.options.reduce;
+  const Long partials = entries.chunk_count() * given.lanes();
+  ChunkArrays<Wide<T>> chunks{};
+  const auto carve = [&](Carver& carver) {
+    entries.carve<cuda::Launcher>(carver);
+    chunks = {carver.take<Wide<T>>(partials), carver.take<Wide<T>>(uses_factor(reduce) ? partials : 0),
+              carver.take<unsigned>(kRecords && !is_additive(reduce) ? partials : 0)};
+  };
+  run_staged(launcher, given, carve, [&](const Problem& problem) {
+    entries.fill(launcher, problem);
+    Params& p = entries.params;
+    const auto launch_level = [&](int level, Long owners) {
+      p.level = level;
+      const Sorted<T> sorted{problem.input<T>(kSrc), entries.keys, entries.order, entries.starts, chunks,
+                             cuda::Divider(p.inner / V), cuda::Divider(owners), static_cast<int>(owners * problem.lanes() / V)};
+      cuda::launch(context, reduce_sorted<T, V, kReduce, kRecords>, cuda::grid_for(sorted.threads, kThreads), p, sorted,
+                   Targets<T>(problem, V));
+    };
+    for (int level = 1; level <= p.levels; ++level) launch_level(level, chunks_at(&p, level));
+    launch_level(0, owner_count(&p));
+  });
+}
+
+}  // namespace
+
+bool sorted_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  const Long vectors = problem.lanes() / (rows_are_vectors(problem) ? cuda::kVectorBytes / size_of(problem.dtype) : 1);
+  const SortedEntries entries(problem, kChunkBits);
+  return is_float(problem.dtype) && greater(owner_count(&entries.params), p.entries >> kChunkBits) * vectors < kMaxInt - kThreads;
+}
+
+void run_sorted(const Context& context, const Problem& problem) {
+  with_float_rows(problem, [&](auto element, auto lanes) {
+    with_reduction(problem.params, [&](auto reduce, auto records) {
+      launch<decltype(element), lanes(), reduce(), records()>(context, problem);
+    });
+  });
+}
+
+}  // namespace millpond::scatter

@@ -1,0 +1,79 @@
+// The last step of every tuned reduction: from a group's members to its target, for a few adjacent lanes.
+#pragma once
+
+#include "scatter/cuda/kernels.cuh"
+
+namespace millpond::scatter {
+
+using cuda::Pack;
+
+template <class T>
+struct Targets {
+  const T* self;
+  T* out;
+  unsigned* tallies;
+  Wide<T>* factors;
+  bool self_is_vectors;
+
+  Targets(const Problem& problem, int lanes)
+      : self(problem.input<T>(kSelf)),
+        out(problem.written<T>()),
+        tallies(problem.tallies),
+        factors(typed<Wide<T>>(problem.factors)),
+        self_is_vectors(problem.params.self.inner == 1 && problem.params.self.row % lanes == 0 &&
+                        problem.params.self.outer % lanes == 0 && cuda::is_aligned(self, lanes * sizeof(T))) {}
+
+  // Zeros where the result does not depend on it.
+  template <int V>
+  __device__ Pack<T, V> load_self(const Params& p, Three at, bool has_members) const {
+    Pack<T, V> old = {};
+    if (has_members ? p.options.include_self == 0 : p.in_place != 0) return old;
+    const T* from = self + offset_of(at, p.self);
+    if (self_is_vectors) return cuda::load_pack<V>(from);
+#pragma unroll
+    for (int v = 0; v < V; ++v) old[v] = from[v * p.self.inner];
+    return old;
+  }
+
+  template <bool kRecords, int V>
+  __device__ void store(int reduce, const Params& p, Three at, const Pack<T, V>& old,
+                        const Partial<Wide<T>> (&members)[V], unsigned count) const {
+    Outcome<Wide<T>> outcomes[V] = {};
+    if (count > 0) {
+      Pack<Wide<T>, V> values = cuda::widen_pack(old);
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        outcomes[v] = conclude(reduce, p.options, members[v], count, values[v]);
+        values[v] = outcomes[v].value;
+      }
+      cuda::store_pack(out + offset_of(at, p.out), cuda::narrow_pack<T>(values));
+    } else if (p.in_place == 0) {
+      cuda::store_pack(out + offset_of(at, p.out), old);
+    }
+    if (!kRecords || p.has_record == 0) return;
+    if (shares_ties(reduce)) {
+      Pack<unsigned, V> ties;
+#pragma unroll
+      for (int v = 0; v < V; ++v) ties[v] = outcomes[v].tally;
+      return cuda::store_pack(tallies + record_position(reduce, &p, at), ties);
+    }
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      if (v == 0 || !is_additive(reduce)) write_record(reduce, tallies, factors, &p, {at.outer, at.row, at.inner + v}, outcomes[v]);
+    }
+  }
+};
+
+// Calls `visit(reduce, records)` with integral constants. A maximum that keeps no record need not count its ties.
+template <class Visit>
+void with_reduction(const Params& p, Visit&& visit) {
+  const auto with_records = [&](auto reduce) {
+    p.has_record != 0 ? visit(reduce, std::true_type{}) : visit(reduce, std::false_type{});
+  };
+  if (is_additive(p.options.reduce)) return visit(std::integral_constant<int, kSum>{}, std::true_type{});
+  if (p.options.reduce == kMax) return with_records(std::integral_constant<int, kMax>{});
+  if (p.options.reduce == kMin) return with_records(std::integral_constant<int, kMin>{});
+  visit(std::integral_constant<int, kAnyReduction>{}, std::true_type{});
+}
+
+}  // namespace millpond::scatter

@@ -1,0 +1,216 @@
+"""Random pooling problems, on every kernel, against the oracle."""
+
+import dataclasses
+import math
+
+import numpy as np
+import oracle_pool as oracle
+import pytest
+import torch
+from support import FLOATS, INTEGERS, LAYOUTS, array, assert_close, assert_same_bits, described, forcing, pick, random_values
+
+import millpond
+
+KERNELS = {"cpu": ["portable"], "cuda": ["portable", "small", "separable", "teams", "any"]}
+EVERY_KERNEL = [(device, kernel) for device, kernels in KERNELS.items() for kernel in kernels]
+
+
+@dataclasses.dataclass
+class Problem:
+    shape: tuple
+    arguments: dict
+    axes: list = dataclasses.field(repr=False)
+
+    def function(self, kind):
+        prefix = "adaptive_" if "output_size" in self.arguments else ""
+        return getattr(millpond, f"{prefix}{kind}_pool{len(self.axes)}d")
+
+
+def draw_axes(rng, rank, style):
+    """(length, kernel, stride, dilation) of each axis, in a style that suits one of the kernels."""
+    longest = {1: 300, 2: 40, 3: 11}[rank]
+    lengths = rng.integers(1, longest, rank).tolist()
+    if style == "small":
+        kernel, stride = pick(rng, [(2, 2), (3, 2), (3, 1)])
+        return [(n, kernel, stride, 1) for n in lengths]
+    if style == "separable":
+        lengths = [n * pick(rng, [1, 1, 3]) for n in lengths]
+        return [(n, 1 if rank - at > 2 else int(rng.integers(1, 14)), 1, 1) for at, n in enumerate(lengths)]
+    if style == "teams" and rng.random() < 0.6:
+        kernels = [pick(rng, [1, 3, 8])] * (rank - 1) + [8 * pick(rng, [1, 3, 40])]
+        return [(k * pick(rng, [1, 1, 2]), k, k, 1) for k in kernels]
+    return [(n, int(rng.integers(1, 7)), int(rng.integers(1, 5)), pick(rng, [1, 1, 2, 3])) for n in lengths]
+
+
+def draw_problem(rng, style):
+    rank = int(rng.integers(2 if style == "small" else 1, 4))
+    leading = (*pick(rng, [(), (1,), (2,), (3,)]), pick(rng, [1, 3, 5, 8, 8, 16, 19, 24]))
+    drawn = draw_axes(rng, rank, style)
+    if style not in ("small", "separable") and rng.random() < 0.25:
+        sizes = [pick(rng, [1, int(rng.integers(1, n + 4))]) for n, *_ in drawn]
+        axes = [oracle.adaptive_axis(n, m) for (n, *_), m in zip(drawn, sizes, strict=True)]
+        return Problem((*leading, *(n for n, *_ in drawn)), {"output_size": sizes}, axes)
+    kind, ceil_mode = pick(rng, ["none", "even", "even", "pairs"]), bool(rng.integers(2))
+    lengths, pads, axes = [], [], []
+    for n, k, s, d in drawn:
+        pair = [int(rng.integers(k // 2 + 1))] * 2 if kind == "even" else rng.integers(k + 1, size=2).tolist()
+        pads.append([0, 0] if kind == "none" else pair)
+        lengths.append(max(n, (k - 1) * d + 1 - sum(pads[-1])))
+        axes.append(oracle.sliding_axis(lengths[-1], k, s, *pads[-1], d, ceil_mode))
+    _, kernels, strides, dilations = zip(*drawn, strict=True)
+    padding = pads if kind == "pairs" else [before for before, _ in pads]
+    arguments = {"kernel_size": kernels, "stride": strides, "padding": padding, "dilation": dilations, "ceil_mode": ceil_mode}
+    return Problem((*leading, *lengths), arguments, axes)
+
+
+def draw_input(rng, problem, device, dtypes, kinds=("normal", "ties", "special")):
+    layout = pick(rng, LAYOUTS)
+    x = layout(random_values(rng, problem.shape, pick(rng, dtypes), pick(rng, kinds)).to(device))
+    return x, layout if rng.random() < 0.7 else pick(rng, LAYOUTS), f"{problem} {x.dtype} strides {x.stride()}"
+
+
+def check_gradient(rng, forced, y, x, layout, pullback):
+    grad = layout(random_values(rng, y.shape, y.dtype).to(x.device))
+    (actual,) = torch.autograd.grad(y, x, grad, retain_graph=True)
+    forced.note()
+    assert_close(actual, pullback(array(grad)))
+    assert_same_bits(actual, torch.autograd.grad(y, x, grad)[0])
+
+
+@pytest.mark.parametrize(("target", "kernel"), EVERY_KERNEL, indirect=["target"])
+def test_max_matches_the_oracle(target, kernel, seeds):
+    with forcing(kernel) as forced:
+        for seed in seeds(100):
+            rng = np.random.default_rng(seed)
+            problem = draw_problem(rng, kernel)
+            x, layout, description = draw_input(rng, problem, target.device, target.floats)
+            values, indices, pullback = oracle.max_pool(array(x), problem.axes)
+            with described(f"seed {seed}: {description}"):
+                plain = problem.function("max")(x, **problem.arguments)
+                assert_close(plain, values)
+                assert (np.signbit(array(plain)) == np.signbit(values))[values == 0].all(), "the first zero must win"
+                x.requires_grad_()
+                y, actual_indices = problem.function("max")(x, **problem.arguments, return_indices=True)
+                assert_close(actual_indices, indices)
+                for output in (y, problem.function("max")(x, **problem.arguments)):
+                    assert_close(output, values)
+                    check_gradient(rng, forced, output, x, layout, pullback)
+    assert forced.calls > 0
+
+
+@pytest.mark.parametrize(("target", "kernel"), EVERY_KERNEL, indirect=["target"])
+def test_average_matches_the_oracle(target, kernel, seeds):
+    with forcing(kernel) as forced:
+        for seed in seeds(100):
+            rng = np.random.default_rng(1000 + seed)
+            problem = draw_problem(rng, kernel)
+            x, layout, description = draw_input(rng, problem, target.device, target.floats)
+            pads, divisor = bool(rng.integers(2)), pick(rng, [None, None, None, 5, -2])
+            extra = {} if "output_size" in problem.arguments else {"count_include_pad": pads, "divisor_override": divisor}
+            scales = 1 / (extra.get("divisor_override") or oracle.divisors(problem.axes, pads))
+            values, pullback = oracle.sum_pool(array(x), problem.axes, scales)
+            with described(f"seed {seed}: {description} {extra}"):
+                y = problem.function("avg")(x.requires_grad_(), **problem.arguments, **extra)
+                forced.note()
+                assert_close(y, values, scale=max(1, np.max(np.abs(scales)) * math.prod(a[0][1] for a in problem.axes) ** 0.5))
+                assert_same_bits(y, problem.function("avg")(x, **problem.arguments, **extra))
+                check_gradient(rng, forced, y, x, layout, pullback)
+    assert forced.calls > 0
+
+
+def test_integers_are_exact(target, seeds):
+    for seed in seeds(40):
+        rng = np.random.default_rng(2000 + seed)
+        problem = draw_problem(rng, "any")
+        x, _, description = draw_input(rng, problem, target.device, INTEGERS, ("normal", "ties"))
+        lowest = 0 if x.dtype == torch.bool else torch.iinfo(x.dtype).min
+        values, indices, _ = oracle.max_pool(array(x), problem.axes, lowest)
+        with described(f"seed {seed}: {description}"):
+            y, actual_indices = problem.function("max")(x, **problem.arguments, return_indices=True)
+            assert_close(y, values)
+            assert_close(actual_indices, indices)
+            small = x.long() // 2**20
+            sums = oracle.sum_pool(array(small), problem.axes)[0]
+            counts = oracle.divisors(problem.axes, True).reshape(sums.shape[-len(problem.axes) :])
+            assert_close(problem.function("avg")(small, **problem.arguments), np.sign(sums) * (abs(sums) // counts))
+
+
+def test_lp_matches_the_oracle(target, seeds):
+    for seed in seeds(40):
+        rng = np.random.default_rng(3000 + seed)
+        problem = draw_problem(rng, pick(rng, ["small", "separable"]))
+        x, layout, description = draw_input(rng, problem, target.device, target.floats, ["normal"])
+        norm = pick(rng, [1, 2, 3, 1.5])
+        x = x.abs_().requires_grad_()
+        scales = math.prod(problem.arguments["kernel_size"]) / oracle.divisors(problem.axes, True)
+        totals, pullback = oracle.sum_pool(array(x) ** norm, problem.axes, scales)
+        slopes = np.where(totals == 0, 0, np.where(totals == 0, 1, totals) ** (1 / norm - 1))
+        with described(f"seed {seed}: {description} norm {norm}"):
+            y = problem.function("lp")(x, norm, **problem.arguments)
+            assert_close(y, totals ** (1 / norm))
+            grad = layout(random_values(rng, y.shape, y.dtype).to(x.device))
+            assert_close(torch.autograd.grad(y, x, grad)[0], pullback(array(grad) * slopes) * array(x) ** (norm - 1))
+
+
+def test_fractional_matches_the_oracle(target, seeds):
+    for seed in seeds(30):
+        rng = np.random.default_rng(4000 + seed)
+        rank = int(rng.integers(2, 4))
+        lengths, kernels = rng.integers(4, 20, rank).tolist(), rng.integers(1, 4, rank).tolist()
+        sizes = [int(rng.integers(1, n - k + 2)) for n, k in zip(lengths, kernels, strict=True)]
+        samples = (rng.integers(0, 64, rank) / 64 + 1 / 128).astype(np.float32)  # Exact in every dtype.
+        axes = []
+        for n, k, m, u in zip(lengths, kernels, sizes, samples, strict=True):
+            step = np.float32(n - k) / np.float32(max(m - 1, 1))
+            starts = [int((np.float32(at) + u) * step) - int(u * step) for at in range(m - 1)] + [n - k]
+            axes.append([(list(range(start, start + k)), k) for start in starts])
+        problem = Problem((2, pick(rng, [3, 8]), *lengths), {}, axes)
+        x, layout, description = draw_input(rng, problem, target.device, FLOATS[:3])
+        drawn = x.new_tensor(samples[::-1].tolist() if rank == 2 else samples.tolist()).expand(*x.shape[:2], rank)
+        values, indices, pullback = oracle.max_pool(array(x), axes)
+        with described(f"seed {seed}: {description}"), forcing("") as forced:
+            function = getattr(millpond, f"fractional_max_pool{rank}d")
+            y, actual_indices = function(x.requires_grad_(), kernels, sizes, None, True, drawn)
+            assert_close(y, values)
+            assert_close(actual_indices, indices)
+            check_gradient(rng, forced, y, x, layout, pullback)
+
+
+@pytest.mark.parametrize("kernel", ["", "portable"])
+def test_unpool_keeps_the_last_duplicate(target, kernel, seeds):
+    for seed in seeds(20):
+        rng = np.random.default_rng(5000 + seed)
+        rank = int(rng.integers(1, 4))
+        shape = (2, 3, *rng.integers(1, 7, rank).tolist())
+        x = pick(rng, LAYOUTS)(random_values(rng, shape, pick(rng, target.floats)).to(target.device)).requires_grad_()
+        plane = math.prod(shape[2:]) * 2**rank
+        indices = rng.integers(plane, size=shape)
+        expected = np.zeros((6, plane))
+        for channel, (targets, values) in enumerate(zip(indices.reshape(6, -1), array(x).reshape(6, -1), strict=True)):
+            for index, value in zip(targets, values, strict=True):
+                expected[channel, index] = value
+        with forcing(kernel):
+            y = getattr(millpond, f"max_unpool{rank}d")(x, pick(rng, LAYOUTS)(torch.tensor(indices, device=x.device)), 2)
+        assert_close(y, expected.reshape(y.shape))
+        grad = torch.randn_like(y)
+        wanted = np.take_along_axis(array(grad).reshape(6, -1), indices.reshape(6, -1), 1)
+        assert_close(torch.autograd.grad(y, x, grad)[0], wanted.reshape(shape))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 700, 701), (1, 3, 512, 512), (2, 8, 300, 300)], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
+def test_huge_windows(device, shape, layout):
+    """A GPU cuts these among several blocks."""
+    x = (torch.randn(shape, device=device).round() + 3).contiguous(memory_format=layout)
+    planes = array(x).reshape(*shape[:2], -1)
+    y, indices = millpond.adaptive_max_pool2d(x, 1, return_indices=True)
+    assert_close(y.flatten(1), planes.max(2))
+    assert_close(indices.flatten(1), planes.argmax(2))
+    assert_close(millpond.adaptive_avg_pool2d(x, 1).flatten(1), planes.mean(2))
+
+
+@pytest.mark.parametrize(("length", "kernel", "stride", "pads"), [(7, 3, 2, (1, 1)), (8, 3, 2, (0, 1)), (5, 4, 1, (1, 2))])
+def test_same_padding_puts_the_odd_element_last(device, length, kernel, stride, pads):
+    x = torch.randn(2, 3, length, device=device)
+    axes = [oracle.sliding_axis(length, kernel, stride, *pads, 1, False)]
+    assert_close(millpond.max_pool1d(x, kernel, stride, "same"), oracle.max_pool(array(x), axes)[0])

@@ -1,0 +1,143 @@
+"""Random ROI problems, on every kernel, against the oracle."""
+
+import math
+
+import numpy as np
+import oracle_roi as oracle
+import pytest
+import torch
+from support import LAYOUTS, array, assert_close, assert_same_bits, described, forcing, pick, random_values
+
+import millpond
+
+UPRIGHT = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
+TUNED = {
+    "cuda": {"vectors": UPRIGHT[:2], "strided": UPRIGHT, "tiles": ("roi_align", *UPRIGHT[2:]), "planes": ("roi_pool",)},
+}
+VARIANTS = [
+    *((target, "portable", method) for target in ("cpu", "cuda") for method in UPRIGHT),
+    *((target, "portable", method) for target in ("cpu", "cuda") for method in ("max", "rotated", "3d")),
+    *((target, kernel, method) for target, kernels in TUNED.items() for kernel in kernels for method in kernels[kernel]),
+]
+
+
+def draw_boxes(rng, count, images, sides):
+    """Boxes of all sizes, some inverted and some off the map.
+
+    Corners are just off multiples of 1/4, and lengths are such multiples: exact in float32, and no sample lands just on the
+    map's edge, where rounding would decide whether it counts.
+    """
+    sides = np.array(sides[::-1])
+    low = np.round(rng.uniform(-0.2, 1.05, (count, len(sides))) * sides * 4) / 4 + 1 / 4096
+    lengths = rng.uniform(0, 1, low.shape) * sides * rng.choice([0.1, 0.5, 1.2, -0.2], (count, 1), p=[0.3, 0.4, 0.2, 0.1])
+    return np.concatenate([rng.integers(images, size=(count, 1)), low, low + np.round(lengths * 4) / 4], 1)
+
+
+def draw_problem(rng, method):
+    rank, sensitive = 3 if method == "3d" else 2, method.startswith("ps_")
+    small = sensitive or method not in UPRIGHT
+    sides = rng.integers(1, 12 if method not in UPRIGHT else 45, rank).tolist()
+    size = rng.integers(1, 5 if small else pick(rng, [8, 8, 20]), rank).tolist()
+    channels = pick(rng, [1, 3, 8] if small else [1, 3, 8, 16, 37, 136]) * (math.prod(size) if sensitive else 1)
+    images, scale = int(rng.integers(1, 4)), pick(rng, [1.0, 0.5, 0.25])
+    boxes = draw_boxes(rng, pick(rng, [1, 5, 40, 300 if channels < 10 and method != "max" else 9]), images, sides)
+    boxes[:, 1:] /= scale
+    options = {"sampling_ratio": pick(rng, [0, 0, 1, 2, 2, 5])} if "pool" not in method else {}
+    if "pool" not in method and not sensitive:
+        options["aligned"] = bool(rng.integers(2))
+    if method == "rotated":
+        boxes = np.concatenate([boxes[:, :3], boxes[:, 3:] - boxes[:, 1:3], rng.integers(-25, 25, (len(boxes), 1)) / 8], 1)
+        options["clockwise"] = bool(rng.integers(2))
+    return (images, channels, *sides), boxes, size, scale, options
+
+
+def call(method, x, boxes, size, scale, options):
+    if method == "max":
+        return millpond.roi_align(x, boxes, size, scale, **options, mode="max")
+    return getattr(millpond, method if method in UPRIGHT else f"roi_align_{method}")(x, boxes, size, scale, **options)
+
+
+@pytest.mark.parametrize(("target", "kernel", "method"), VARIANTS, indirect=["target"])
+def test_matches_the_oracle(target, kernel, method, seeds):
+    name = method if method in UPRIGHT else "roi_align" if method == "3d" else f"roi_align_{method}"
+    with forcing(kernel) as forced:
+        for seed in seeds(30):
+            rng = np.random.default_rng(seed)
+            shape, boxes, size, scale, options = draw_problem(rng, method)
+            dtype = pick(rng, target.floats)
+            x = random_values(rng, shape, dtype, pick(rng, ["normal", "ties"]) if method == "roi_pool" else "normal")
+            x = pick(rng, LAYOUTS)(x.to(target.device)).requires_grad_()
+            rows = pick(rng, LAYOUTS)(torch.tensor(boxes, dtype=torch.promote_types(dtype, torch.float32), device=x.device))
+            real = np.float64 if dtype == torch.float64 else np.float32
+            values, pullback = oracle.pool_boxes(name, array(x), boxes, size, scale, *options.values(), real=real)
+            with described(f"seed {seed}: {shape} {dtype} strides {x.stride()} {len(boxes)} boxes {size} {options}"):
+                y = call(method, x, rows, size, scale, options)
+                forced.note()
+                assert_close(y, values, scale=4)
+                assert_same_bits(y, call(method, x.detach(), rows, size, scale, options))
+                grad = pick(rng, LAYOUTS)(random_values(rng, y.shape, dtype).to(x.device))
+                (actual,) = torch.autograd.grad(y, x, grad, retain_graph=True)
+                forced.note()
+                assert_close(actual, pullback(array(grad)), scale=4 + pullback(abs(array(grad))).max())
+                assert_same_bits(actual, torch.autograd.grad(y, x, grad)[0])
+    assert forced.calls > 0
+
+
+@pytest.mark.parametrize("method", ["roi_align", "ps_roi_align", "ps_roi_pool", "rotated", "3d"])
+def test_backward_is_the_transpose_of_forward(device, method, seeds):
+    """For any corners at all, including those where rounding decides."""
+    for seed in seeds(12):
+        rng = np.random.default_rng(100 + seed)
+        shape, boxes, size, scale, options = draw_problem(rng, method)
+        boxes[:, 1:] = np.round(boxes[:, 1:]) if seed % 2 else boxes[:, 1:] * 1.01
+        x = torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
+        y = call(method, x, x.new_tensor(boxes), size, scale, options)
+        grad = torch.randn_like(y)
+        assert (y * grad).sum().item() == pytest.approx((x * torch.autograd.grad(y, x, grad)[0]).sum().item(), abs=1e-9)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_pyramid_sends_each_box_to_its_level(target, layout, dtype):
+    rng = np.random.default_rng(0)
+    maps = [torch.randn(2, 16, 256 // s, 320 // s).to(target.device, dtype).contiguous(memory_format=layout) for s in (4, 8, 16)]
+    rows = draw_boxes(rng, 60, 2, [256, 320])
+    rows = rows[(rows[:, 3] > rows[:, 1]) & (rows[:, 4] > rows[:, 2])]
+    rows = rows[np.argsort(rows[:, 0], kind="stable")]
+    levels = np.floor(4 + np.log2(np.sqrt((rows[:, 3:] - rows[:, 1:3]).prod(1)) / 100)).clip(2, 4) - 2
+    boxes = [torch.tensor(rows[rows[:, 0] == image, 1:], dtype=torch.float32, device=target.device) for image in (0, 1)]
+    pool = millpond.MultiScaleRoIAlign(["a", "b", "c"], 5, 2, canonical_scale=100)
+    y = pool({name: each.requires_grad_() for name, each in zip("abc", maps, strict=True)}, boxes, [(256, 320)] * 2)
+    grad = torch.randn_like(y)
+    for level, (x, actual) in enumerate(zip(maps, torch.autograd.grad(y, maps, grad), strict=True)):
+        values, pullback = oracle.pool_boxes("roi_align", array(x), rows[levels == level], (5, 5), 0.25 / 2**level, 2)
+        assert_close(y[levels == level], values, scale=4)
+        assert_close(actual, pullback(array(grad)[levels == level]), scale=8)
+
+
+@pytest.mark.parametrize("method", UPRIGHT)
+def test_a_bad_box_gives_nan_and_harms_no_other(target, method):
+    x = torch.randn(1, 32, 9, 9, device=target.device, requires_grad=True)
+    boxes = x.new_tensor([[0, 1, 1, math.nan, 5], [0, 1, 2, 5, 6], [0, -math.inf, 1, 4, 5], [0, -1e30, -1e30, 1e30, 1e30]])
+    y = getattr(millpond, method)(x, boxes, 2)
+    assert y[[0, 2]].isnan().all() and y[3].isfinite().all()
+    values, pullback = oracle.pool_boxes(method, array(x), array(boxes[1:2]), (2, 2), 1)
+    assert_close(y[1:2], values)
+    grad = torch.ones_like(y) * x.new_tensor([math.nan, 1, math.nan, 0]).view(-1, 1, 1, 1)
+    assert_close(torch.autograd.grad(y, x, grad)[0], pullback(np.ones_like(values)))
+
+
+def test_an_infinite_gradient_reaches_only_its_own_pixels(target):
+    x = torch.randn(1, 32, 12, 12, device=target.device, requires_grad=True)
+    y = millpond.roi_align(x, x.new_tensor([[0, 0, 0, 8, 8]]), 8, sampling_ratio=1)
+    grad = torch.ones_like(y)
+    grad[0, 0, 1, 1] = math.inf
+    (actual,) = torch.autograd.grad(y, x, grad)
+    assert (~actual.isfinite()).nonzero().tolist() == [[0, 0, row, column] for row in (1, 2) for column in (1, 2)]
+
+
+def test_a_box_longer_than_its_tap_list(device):
+    """A GPU keeps a box's taps in shared memory, and has a slower way for those that do not fit."""
+    x = torch.randn(1, 8, 3, 1200, device=device)
+    boxes = np.array([[0, 0.25, 0.25, 1190.25, 2.25]])
+    assert_close(millpond.roi_align(x, x.new_tensor(boxes), (1, 2)), oracle.pool_boxes("roi_align", array(x), boxes, (1, 2), 1)[0], 4)

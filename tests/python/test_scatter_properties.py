@@ -1,0 +1,133 @@
+"""Random scatter problems, on every kernel, against the oracle."""
+
+import dataclasses
+
+import numpy as np
+import oracle_scatter as oracle
+import pytest
+import torch
+from support import INTEGERS, LAYOUTS, array, assert_close, assert_same_bits, described, forcing, pick, random_values
+
+import millpond
+
+REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
+FLOAT_KERNELS = {"cpu": ["portable"], "cuda": ["portable", "sorted", "atomics", "bins", "scan", "spread"]}
+INTEGER_KERNELS = {"cpu": ["portable"], "cuda": ["portable", "atomics", "bins"]}
+
+
+def variants(kernels):
+    return [(target, kernel) for target, names in kernels.items() for kernel in names]
+
+
+@dataclasses.dataclass
+class Problem:
+    shape: tuple
+    src_shape: tuple
+    dim: int
+    reduce: str
+    include_self: bool
+    index: torch.Tensor = dataclasses.field(repr=False)
+
+    def __call__(self, base, src, **out):
+        return millpond.scatter_reduce(base, self.dim, self.index, src, self.reduce, include_self=self.include_self, **out)
+
+    def expected(self, base, src):
+        return oracle.scatter_reduce(array(base), self.dim, array(self.index), array(src), self.reduce, self.include_self)
+
+
+def draw_problem(rng, device):
+    """Group sizes fall on both sides of each level of chunks, and widths on both sides of a vector."""
+    entries = pick(rng, [1, 7, 100, 700, 700, 5000, 40000])
+    widths = [(), (), (1,), (3,), (8,), (16,), (17,), (2, 4)] + [(136,), (264,)] * (entries <= 700)
+    before, after = pick(rng, [(), (), (), (1,), (3,)]), pick(rng, widths[:5] if entries > 5000 else widths)
+    slots, dim = pick(rng, [1, 2, 30, 300, 3 * min(entries, 700)]), len(before)
+    src_shape = (*before, entries, *after)
+    varies = pick(rng, [lambda axis: axis == dim] * 3 + [lambda axis: axis <= dim, lambda axis: True])
+    values = rng.random([length if varies(axis) else 1 for axis, length in enumerate(src_shape)]) ** pick(rng, [1, 4])
+    values = (np.sort(values, dim) if rng.random() < 0.2 else values) * slots
+    index = torch.tensor(values.astype(np.int64), dtype=pick(rng, [torch.int64, torch.int32]), device=device)
+    shape = [length + (rng.random() < 0.1) for length in src_shape]
+    shape[dim] = slots
+    index = pick(rng, LAYOUTS)(index).expand(src_shape)
+    return Problem(tuple(shape), src_shape, dim, pick(rng, REDUCTIONS), bool(rng.integers(2)), index)
+
+
+def draw_floats(rng, problem, shape, dtype, kind):
+    if problem.reduce == "prod":  # Near 1 in size and a few zeros, so that long products stay in range.
+        values = np.exp(rng.standard_normal(shape) / 100) * rng.choice([1, -1, 0], shape, p=[0.6, 0.39, 0.01])
+        return pick(rng, LAYOUTS)(torch.from_numpy(values).to(problem.index.device, dtype))
+    return pick(rng, LAYOUTS)(random_values(rng, shape, dtype, kind).to(problem.index.device))
+
+
+def check_in_place(problem, base, src, expected, scale=None):
+    updated = base.detach().clone()
+    problem(updated, src.detach(), out=updated)
+    assert_close(updated, expected, scale)
+
+
+@pytest.mark.parametrize(("target", "kernel"), variants(FLOAT_KERNELS), indirect=["target"])
+def test_floats_match_the_oracle(target, kernel, seeds):
+    with forcing(kernel) as forced:
+        for seed in seeds(150):
+            rng = np.random.default_rng(seed)
+            problem, dtype = draw_problem(rng, target.device), pick(rng, target.floats)
+            kind = pick(rng, ["normal", "ties", "special"])
+            base, src = (draw_floats(rng, problem, each, dtype, kind) for each in (problem.shape, problem.src_shape))
+            values, pullback = problem.expected(base, src)
+            terms = problem.src_shape[problem.dim]
+            scale = {"sum": terms**0.5 + np.nanmax(abs(np.where(np.isinf(values), 0, values)), initial=0), "mean": 1}.get(problem.reduce)
+            with described(f"seed {seed}: {problem} {dtype} {kind} strides {src.stride()} {problem.index.stride()}"):
+                assert_close(problem(base, src), values, scale)
+                forced.note()
+                check_in_place(problem, base, src, values, scale)
+                y = problem(base.requires_grad_(), src.requires_grad_())
+                assert_close(y, values, scale)
+                assert_same_bits(y, problem(base, src))
+                grad = pick(rng, LAYOUTS)(random_values(rng, y.shape, dtype).to(y.device))
+                for actual, wanted in zip(torch.autograd.grad(y, (base, src), grad), pullback(array(grad)), strict=True):
+                    assert_close(actual, wanted)
+                forced.note()
+    assert forced.calls > 0
+
+
+@pytest.mark.parametrize(("target", "kernel"), variants(INTEGER_KERNELS), indirect=["target"])
+def test_integers_are_exact(target, kernel, seeds):
+    with forcing(kernel) as forced:
+        for seed in seeds(80):
+            rng = np.random.default_rng(1000 + seed)
+            problem, dtype = draw_problem(rng, target.device), pick(rng, INTEGERS)
+            base, src = (
+                pick(rng, LAYOUTS)(random_values(rng, each, dtype, pick(rng, ["normal", "ties"])).to(target.device))
+                for each in (problem.shape, problem.src_shape)
+            )
+            if dtype != torch.bool and seed % 4 == 0:  # The extremes must not be taken for "nothing arrived".
+                src.fill_(torch.iinfo(dtype).min if problem.reduce == "amax" else torch.iinfo(dtype).max)
+            values = array(torch.from_numpy(problem.expected(base, src)[0]).to(dtype))
+            with described(f"seed {seed}: {problem} {dtype}"):
+                assert_close(problem(base, src), values)
+                forced.note()
+                check_in_place(problem, base, src, values)
+    assert forced.calls > 0
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_one_giant_group_goes_through_every_level(device, width):
+    entries = 8 * 64**3 + 777
+    src = torch.randint(0, 4, (entries, width), device=device).float()
+    index = (torch.arange(entries, device=device) > 5).long()
+    with forcing("sorted"):
+        y = millpond.index_add(src.new_zeros(2, width), 0, index, src)
+    assert_close(y, np.stack([array(src[:6]).sum(0), array(src[6:]).sum(0)]), scale=0)
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_a_plan_outlives_changes_to_its_index(target, reduce):
+    index = torch.randint(0, 40, (900,), device=target.device)
+    base, src = torch.randn(3, 40, 8, device=target.device), 1 + torch.randn(3, 900, 8, device=target.device) / 10
+    spread = np.broadcast_to(array(index)[None, :, None], src.shape).copy()
+    values, pullback = oracle.scatter_reduce(array(base), 1, spread, array(src), reduce, True)
+    plan = millpond.ScatterPlan(index, 40)
+    index.fill_(10**6)
+    y = millpond.scatter_reduce(base, 1, plan, src.requires_grad_(), reduce)
+    assert_close(y, values)
+    assert_close(torch.autograd.grad(y.sum(), src)[0], pullback(np.ones(y.shape))[1])
