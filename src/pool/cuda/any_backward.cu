@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   for (int z = depths.begin; z < depths.end; ++z) {
     const Window<int> deep = window_at(layout.z.length + layout.z.outputs > 2 ? placement : kSliding, layout.z, z);
     const int depth_tap = by_index ? 0 : tap_on(layout.z, deep, site.z);
-    if (depth_tap < 0) continue;
+    if (depth_tap < 0 || depth_tap >= deep.real.end) continue;
     for (int y = rows.begin; y < rows.end; ++y) {
       // What a winner equals if it is in each row, but for its column; or whether an average covers the row.
       constexpr int kNever = -(1 << 30);

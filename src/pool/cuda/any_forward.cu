@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t) {
         // Past the end, the last tap is read again.
-        taps[t] = Reducer::read(input, offset, place, t < left);
+        taps[t] = Reducer::read(input, offset, place);
         if (t + 1 >= left) continue;
         const bool wraps = ++column == columns;
         offset += wraps ? layout.y.dilation * layout.input.y - (columns - 1) * column_step : column_step;
@@ -46,7 +46,9 @@ __global__ void __launch_bounds__(kBlockThreads)
         column = wraps ? 0 : column;
       }
 #pragma unroll
-      for (int t = 0; t < kLoadsInFlight; ++t) result.merge(taps[t]);
+      for (int t = 0; t < kLoadsInFlight; ++t) {
+        if (Reducer::kIsMax || t < left) result.merge(taps[t]);
+      }
     }
   }
   result.finish(layout, buffers, lanes, w, site.z, site.y, site.x);

@@ -15,8 +15,9 @@ bool is_packed(const void* data, std::size_t element_bytes, Five shape, Five str
 
 Long vector_length(const Problem& problem) { return cuda::kVectorBytes / size_of(problem.dtype); }
 
-Long channel_extent(Five shape, Five strides) {
-  return offset_of({0, 0, shape.z - 1, shape.y - 1, shape.x - 1}, strides);
+bool strides_fit(Five shape, Five strides) {
+  return offset_of({0, 0, shape.z - 1, shape.y - 1, shape.x - 1}, strides) < kMaxCoordinate &&
+         (shape.n == 1 || strides.n < kMaxInt) && strides.c < kMaxInt / cuda::kVectorBytes;
 }
 
 Axis<int> narrowed(Axis<Long> axis) {
@@ -27,7 +28,7 @@ Axis<int> narrowed(Axis<Long> axis) {
 
 Strides narrowed(Five shape, Five strides) {
   const auto used = [](Long length, Long stride) { return length > 1 ? static_cast<int>(stride) : 0; };
-  return {strides.n, strides.c, used(shape.z, strides.z), used(shape.y, strides.y), used(shape.x, strides.x)};
+  return {used(shape.n, strides.n), static_cast<int>(strides.c), used(shape.z, strides.z), used(shape.y, strides.y), used(shape.x, strides.x)};
 }
 
 }  // namespace
@@ -55,9 +56,9 @@ bool fits_32_bits(const Problem& problem) {
   const Long pixels = greater(input_plane(&p), output_plane(&p));
   return problem.outputs() > 0 && pixels < kMaxCoordinate && p.batch * p.channels < kMaxCoordinate &&
          p.batch * ceil_div<Long>(p.channels, 2) * pixels < kMaxInt - kMaxCoordinate / 2 &&
-         channel_extent(problem.input_shape(), p.input) < kMaxCoordinate &&
-         channel_extent(problem.output_shape(), p.output) < kMaxCoordinate &&
-         channel_extent(problem.output_shape(), p.positions) < kMaxCoordinate;
+         strides_fit(problem.input_shape(), p.input) &&
+         strides_fit(problem.output_shape(), p.output) &&
+         strides_fit(problem.output_shape(), p.positions);
 }
 
 bool pads_less_than_kernel(const Params& params) {

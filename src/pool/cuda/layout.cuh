@@ -15,9 +15,12 @@ using cuda::Pack;
 inline constexpr int kBlockThreads = 128;
 
 struct Strides {
-  Long n, c;
-  int z, y, x;
+  int n, c, z, y, x;
 
+  template <class T>
+  __device__ T* channel(T* data, int image, int number) const {
+    return data + (Long{image} * n + Long{number} * c);
+  }
   __device__ int at(int depth, int row, int column) const { return depth * z + row * y + column * x; }
 };
 
@@ -52,17 +55,14 @@ struct Lanes {
   static constexpr bool kAdjacent = kIsAdjacent;
   static constexpr int kCount = kAdjacent ? cuda::kVectorLength<T> : 4;
 
-  Long image;
-  int first, step, limit;
+  int image, first, step, limit;
 
-  __device__ Lanes(const Layout& layout, Long image, int group)
+  __device__ Lanes(const Layout& layout, int image, int group)
       : image(image), first(group * layout.group_step), step(layout.lane_step), limit(layout.channels) {}
 
-  __device__ bool is_real(int v) const { return kAdjacent || first + v * step < limit; }
+  __device__ bool is_real(int v) const { return kAdjacent || v == 0 || first + v * step < limit; }
   // Lanes past the last channel repeat it, so that loads need no test.
-  __device__ Long offset(const Strides& strides, int v) const {
-    return image * strides.n + (kAdjacent ? first + v : min(first + v * step, limit - 1)) * strides.c;
-  }
+  __device__ int channel(int v) const { return kAdjacent || v == 0 ? first + v : min(first + v * step, limit - 1); }
 };
 
 // A tensor as one thread's lanes see it.
@@ -76,57 +76,62 @@ struct LanePointers {
   __device__ LanePointers(Element* data, const Strides& strides, const L& lanes) {
 #pragma unroll
     for (int v = 0; v < V; ++v) {
-      if (!L::kAdjacent || v == 0) lane[v] = data + lanes.offset(strides, v);
+      if (!L::kAdjacent || v == 0) lane[v] = strides.channel(data, lanes.image, lanes.channel(v));
       real[v] = lanes.is_real(v);
     }
   }
 
+  __device__ Element* at(int v, int offset) const { return cuda::advanced(lane[v], offset); }
+
   __device__ Pack<T, V> load(int offset) const {
     if constexpr (L::kAdjacent) {
-      return cuda::load_pack<V>(lane[0] + offset);
+      return cuda::load_pack<V>(at(0, offset));
+    } else if constexpr (sizeof(T) == 2) {
+      Pack<unsigned, V / 2> pairs;
+#pragma unroll
+      for (int v = 0; v < V; v += 2) pairs[v / 2] = __byte_perm(at(v, offset)->bits, at(v + 1, offset)->bits, 0x5410);
+      return bit_cast<Pack<T, V>>(pairs);
     } else {
       Pack<T, V> pack;
 #pragma unroll
-      for (int v = 0; v < V; ++v) pack[v] = lane[v][offset];
+      for (int v = 0; v < V; ++v) pack[v] = *at(v, offset);
       return pack;
     }
   }
 
-  // As `Out`, a type wide enough for arithmetic. Zeros unless `wanted`.
+  // As `Out`, a type wide enough for arithmetic.
   template <class Out>
-  __device__ Pack<Out, V> load_as(int offset, bool wanted = true) const {
+  __device__ Pack<Out, V> load_as(int offset) const {
     Pack<Out, V> pack;
     if constexpr (L::kAdjacent && Scalar<T>::kIsFloat) {
-      cuda::WordsOf<T, V> words{};
-      if (wanted) words = *reinterpret_cast<const cuda::WordsOf<T, V>*>(lane[0] + offset);
-      pack = cuda::widen_pack(bit_cast<Pack<T, V>>(words));
+      pack = cuda::widen_pack(load(offset));
     } else if constexpr (L::kAdjacent) {
-      const Pack<T, V> loaded = wanted ? load(offset) : Pack<T, V>{};
+      const Pack<T, V> loaded = load(offset);
 #pragma unroll
       for (int v = 0; v < V; ++v) pack[v] = static_cast<Out>(loaded[v]);
     } else {
 #pragma unroll
-      for (int v = 0; v < V; ++v) pack[v] = static_cast<Out>(widen(wanted ? lane[v][offset] : T{}));
+      for (int v = 0; v < V; ++v) pack[v] = static_cast<Out>(widen(*at(v, offset)));
     }
     return pack;
   }
 
   __device__ void store(int offset, const Pack<T, V>& pack) const {
     if constexpr (L::kAdjacent) {
-      cuda::store_pack(lane[0] + offset, pack);
+      cuda::store_pack(at(0, offset), pack);
     } else {
 #pragma unroll
       for (int v = 0; v < V; ++v) {
-        if (real[v]) lane[v][offset] = pack[v];
+        if (real[v]) *at(v, offset) = pack[v];
       }
     }
   }
 
   // For an output whose layout may differ from the input's.
-  __device__ void store(int offset, const Pack<T, V>& pack, bool packed, Long channel_stride) const {
+  __device__ void store(int offset, const Pack<T, V>& pack, bool packed, int channel_stride) const {
     if (L::kAdjacent && !packed) {
 #pragma unroll
-      for (int v = 0; v < V; ++v) lane[0][v * channel_stride + offset] = pack[v];
+      for (int v = 0; v < V; ++v) *cuda::advanced(at(0, offset), v * channel_stride) = pack[v];
     } else {
       store(offset, pack);
     }

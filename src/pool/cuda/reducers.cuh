@@ -38,8 +38,8 @@ struct Sum {
   Pack<Wide<T>, V> sum;
 
   __device__ static Sum none(int /*place*/) { return {}; }
-  __device__ static Sum read(const LanePointers<const T, L>& input, int offset, int /*place*/, bool is_real = true) {
-    return {input.template load_as<Wide<T>>(offset, is_real)};
+  __device__ static Sum read(const LanePointers<const T, L>& input, int offset, int /*place*/) {
+    return {input.template load_as<Wide<T>>(offset)};
   }
   __device__ static Sum placed(const Sum& value, int /*place*/) { return value; }
   __device__ void merge(const Sum& later, int /*shift*/ = 0) { cuda::add_to(sum, later.sum); }
@@ -66,9 +66,16 @@ struct Sum {
   }
 };
 
+template <int kRegisters>
+struct Places {
+  Pack<unsigned, kRegisters> places;
+};
+template <>
+struct Places<0> {};
+
 // 16-bit lanes go two to a register, with their places beside them in another, so a place must be under 2^16.
 template <class Element, class L, bool kTracks>
-struct Largest {
+struct Largest : Places<kTracks ? L::kCount / (sizeof(Element) == 2 ? 2 : 1) : 0> {
   using T = Element;
   using Untracked = Largest<T, L, false>;
   static constexpr int V = L::kCount;
@@ -77,10 +84,8 @@ struct Largest {
   static constexpr int kRegisters = kPaired ? V / 2 : V;
   static constexpr unsigned kEachLane = kPaired ? 0x10001 : 1;
   using Values = Pack<std::conditional_t<kPaired, unsigned, T>, kRegisters>;
-  struct NoPlaces {};
 
   Values best;
-  [[no_unique_address]] std::conditional_t<kTracks, Pack<unsigned, kRegisters>, NoPlaces> places;
 
   __device__ static Largest placed(const Untracked& value, int place) {
     Largest result;
@@ -95,10 +100,10 @@ struct Largest {
     Pack<T, V> least;
 #pragma unroll
     for (int v = 0; v < V; ++v) least[v] = lowest<T>();
-    return placed({bit_cast<Values>(least)}, place);
+    return placed({{}, bit_cast<Values>(least)}, place);
   }
-  __device__ static Largest read(const LanePointers<const T, L>& input, int offset, int place, bool /*is_real*/ = true) {
-    return placed({bit_cast<Values>(input.load(offset))}, place);
+  __device__ static Largest read(const LanePointers<const T, L>& input, int offset, int place) {
+    return placed({{}, bit_cast<Values>(input.load(offset))}, place);
   }
 
   // takes_over, for two lanes at once: all ones in each half that is greater or NaN.
@@ -114,11 +119,11 @@ struct Largest {
       if constexpr (kPaired) {
         const unsigned mask = takeover_mask(later.best[r], best[r]);
         best[r] = (later.best[r] & mask) | (best[r] & ~mask);
-        if constexpr (kTracks) places[r] = ((later.places[r] + shift * kEachLane) & mask) | (places[r] & ~mask);
+        if constexpr (kTracks) this->places[r] = ((later.places[r] + shift * kEachLane) & mask) | (this->places[r] & ~mask);
       } else {
         const bool takes = later.best[r] > best[r] || isnan(later.best[r]);
         best[r] = takes ? later.best[r] : best[r];
-        if constexpr (kTracks) places[r] = takes ? later.places[r] + shift : places[r];
+        if constexpr (kTracks) this->places[r] = takes ? later.places[r] + shift : this->places[r];
       }
     }
   }
@@ -126,23 +131,23 @@ struct Largest {
   __device__ void shift_places(int shift) {
     if constexpr (kTracks) {
 #pragma unroll
-      for (int r = 0; r < kRegisters; ++r) places[r] += shift * kEachLane;
+      for (int r = 0; r < kRegisters; ++r) this->places[r] += shift * kEachLane;
     }
   }
 
   __device__ Wide<T> value(int v) const { return widen(bit_cast<Pack<T, V>>(best)[v]); }
-  __device__ int place(int v) const { return kPaired ? places[v / 2] >> (v % 2 * 16) & 0xffff : places[v]; }
+  __device__ int place(int v) const { return kPaired ? this->places[v / 2] >> (v % 2 * 16) & 0xffff : this->places[v]; }
 
   __device__ Pack<Byte, V> place_bytes() const {
     if constexpr (kPaired) {
       Pack<unsigned, V / 4> words;
 #pragma unroll
-      for (int w = 0; w < V / 4; ++w) words[w] = __byte_perm(places[2 * w], places[2 * w + 1], 0x6420);
+      for (int w = 0; w < V / 4; ++w) words[w] = __byte_perm(this->places[2 * w], this->places[2 * w + 1], 0x6420);
       return bit_cast<Pack<Byte, V>>(words);
     } else {
       Pack<Byte, V> bytes;
 #pragma unroll
-      for (int v = 0; v < V; ++v) bytes[v] = places[v];
+      for (int v = 0; v < V; ++v) bytes[v] = this->places[v];
       return bytes;
     }
   }

@@ -21,24 +21,24 @@ __global__ void __launch_bounds__(kBlockThreads) runs_backward(const __grid_cons
     const int first_place = vectors.peel(number) * V;
     if (number >= sites.count) return;
     const Site site(layout, sites, number);
-    const auto offset = [&](const Strides& strides) {
-      return site.image * strides.n + site.group * strides.c + strides.at(site.z, site.y, site.x);
+    const auto element = [&](const auto* data, const Strides& strides) {
+      return strides.channel(data, site.image, site.group)[strides.at(site.z, site.y, site.x)];
     };
     const int run_start =
         (site.z * layout.z.stride * layout.y.length + site.y * layout.y.stride) * layout.x.length + site.x * layout.x.stride;
-    const T gradient = buffers.source[offset(layout.output)];
+    const T gradient = element(buffers.source, layout.output);
     Pack<T, V> values;
     if (layout.recorded == kNoPositions) {
       const T share = narrow<T>(widen(gradient) / divisor);
 #pragma unroll
       for (int v = 0; v < V; ++v) values[v] = share;
     } else {
-      const int winner = layout.recorded == kPlaces ? buffers.places[offset(layout.positions)]
-                                                    : static_cast<int>(buffers.indices[offset(layout.positions)]) - run_start;
+      const int winner = layout.recorded == kPlaces ? element(buffers.places, layout.positions)
+                                                    : static_cast<int>(element(buffers.indices, layout.positions)) - run_start;
 #pragma unroll
       for (int v = 0; v < V; ++v) values[v] = winner - first_place == v ? gradient : T{};
     }
-    cuda::store_pack(buffers.result + site.image * layout.input.n + site.group * layout.input.c + run_start + first_place, values);
+    cuda::store_pack(layout.input.channel(buffers.result, site.image, site.group) + run_start + first_place, values);
   }
 }
 

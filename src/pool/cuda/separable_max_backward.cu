@@ -33,8 +33,8 @@ __global__ void __launch_bounds__(kTileThreads)
   const int height = min(tiles.height, layout.y.length - tile.top);
   const int width = min(tiles.width, layout.x.length - tile.left);
   const int real_slices = min(slices, layout.channels - tile.first_group);
-  const auto channel = [&](const Strides& strides, int slice) {
-    return tile.image * strides.n + (tile.first_group + slice) * strides.c;
+  const auto channel = [&](auto* data, const Strides& strides, int slice) {
+    return strides.channel(data, tile.image, tile.first_group + slice);
   };
 
   for (int at = threadIdx.x; at < ceil_div(slices * (m.moved_slice_pitch + m.slice_pitch), 4); at += blockDim.x) {
@@ -46,15 +46,15 @@ __global__ void __launch_bounds__(kTileThreads)
     const TileItem item(layout, tiles, m.one, m.columns, number);
     if (item.slice >= real_slices || item.column >= columns) continue;
     const int x = first_column + item.column;
-    const T* gradients = buffers.source + channel(layout.output, item.slice) + layout.output.at(tile.z, first_row, x);
-    const Byte* places = buffers.places + channel(layout.positions, item.slice) + layout.positions.at(tile.z, first_row, x);
+    const T* gradients = channel(buffers.source, layout.output, item.slice) + layout.output.at(tile.z, first_row, x);
+    const Byte* places = channel(buffers.places, layout.positions, item.slice) + layout.positions.at(tile.z, first_row, x);
     for (int row = 0; row < rows; row += kLoadsInFlight) {
       T gradient[kLoadsInFlight];
       int place[kLoadsInFlight];
 #pragma unroll
       for (int r = 0; r < kLoadsInFlight; ++r) {
-        gradient[r] = gradients[min(row + r, rows - 1) * layout.output.y];
-        place[r] = places[min(row + r, rows - 1) * layout.positions.y];
+        gradient[r] = *cuda::advanced(gradients, min(row + r, rows - 1) * layout.output.y);
+        place[r] = *cuda::advanced(places, min(row + r, rows - 1) * layout.positions.y);
       }
 #pragma unroll
       for (int r = 0; r < kLoadsInFlight; ++r) {
@@ -87,10 +87,10 @@ __global__ void __launch_bounds__(kTileThreads)
   for (int number = threadIdx.x; number < slices * tiles.width; number += blockDim.x) {
     const TileItem item(layout, tiles, m.one, m.width, number);
     if (item.slice >= real_slices || item.column >= width) continue;
-    T* result = buffers.result + channel(layout.input, item.slice) + layout.input.at(tile.z, tile.top, tile.left + item.column);
+    T* result = channel(buffers.result, layout.input, item.slice) + layout.input.at(tile.z, tile.top, tile.left + item.column);
 #pragma unroll 4
     for (int row = 0; row < height; ++row) {
-      result[row * layout.input.y] = narrow<T>(sums[item.slice * m.slice_pitch + row * m.pitch + item.column]);
+      *cuda::advanced(result, row * layout.input.y) = narrow<T>(sums[item.slice * m.slice_pitch + row * m.pitch + item.column]);
     }
   }
 }

@@ -15,6 +15,11 @@ struct Small {
   __device__ static Axis<int> fixed(Axis<int> axis) { return {axis.length, axis.outputs, K, S, 1, axis.before, axis.after}; }
 };
 
+__device__ inline Axis<int> undilated(Axis<int> axis) {
+  axis.dilation = 1;
+  return axis;
+}
+
 inline bool is_small(const Problem& problem, int kernel, int stride) {
   const Params& p = problem.params;
   return p.y.kernel == kernel && p.x.kernel == kernel && p.y.stride == stride && p.x.stride == stride;

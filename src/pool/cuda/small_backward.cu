@@ -9,32 +9,23 @@
 namespace millpond::pool {
 namespace {
 
-constexpr int kPatchElements = 4;
-
 template <class Shape, class L>
-constexpr int kPatchRows = Shape::kStride == 1 || !L::kAdjacent ? kPatchElements : Shape::kStride;
+constexpr int kPatchRows = (L::kAdjacent ? 4 / Shape::kStride : 8);
 
 template <class Real>
 __device__ Real inverse_count(Divisor divisor, Window<int> window) {
   return divisor.fixed != 0 ? Real(1) : reciprocal(static_cast<Real>(counted_taps(divisor, window)));
 }
 
-// Two neighbouring columns of a planar tensor go out in one store where they are aligned.
+// With `in_pairs`, the two columns of a planar patch are adjacent and aligned, and go out in one store.
 template <class T, class L, int S>
-__device__ void store_row(const LanePointers<T, L>& result, const Layout& layout, int offset, int columns,
+__device__ void store_row(const LanePointers<T, L>& result, const Layout& layout, int offset, int columns, bool in_pairs,
                           const Pack<float, L::kCount> (&row)[S]) {
-  if constexpr (S == 2 && !L::kAdjacent) {
+  if (S == 2 && !L::kAdjacent && in_pairs) {
 #pragma unroll
-    for (int v = 0; v < L::kCount; ++v) {
-      if (!result.real[v]) continue;
-      T* to = result.lane[v] + offset;
-      const Pack<T, 2> pair = cuda::narrow_pack<T>(Pack<float, 2>{{row[0][v], row[1][v]}});
-      if (columns > 1 && layout.input.x == 1 && reinterpret_cast<std::uintptr_t>(to) % sizeof pair == 0) {
-        cuda::store_pack(to, pair);
-      } else {
-        to[0] = pair[0];
-        if (columns > 1) to[layout.input.x] = pair[1];
-      }
+    for (int v = 0; v < (L::kAdjacent ? 1 : L::kCount); ++v) {
+      const Pack<T, 2> pair = cuda::narrow_pack<T>(Pack<float, 2>{{row[0][v], row[S - 1][v]}});
+      if (result.real[v]) cuda::store_pack(result.at(v, offset), pair);
     }
   } else {
 #pragma unroll
@@ -48,7 +39,7 @@ __device__ void store_row(const LanePointers<T, L>& result, const Layout& layout
 // kPhase is the left padding modulo the stride.
 template <class T, class L, class Shape, int kPhase, bool kIsMax>
 __global__ void __launch_bounds__(kBlockThreads)
-    small_backward(const __grid_constant__ Layout layout, const Sites sites, const Buffers<T> buffers) {
+    small_backward(const __grid_constant__ Layout layout, const Sites sites, const Buffers<T> buffers, bool in_pairs) {
   constexpr int K = Shape::kKernel;
   constexpr int S = Shape::kStride;
   constexpr int R = kPatchRows<Shape, L>;
@@ -64,7 +55,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   Pack<float, V> patch[R][S] = {};
 #pragma unroll 1
   for (int z = depths.begin; z < depths.end; ++z) {
-    const Window<int> deep = sliding_window(layout.z, z);
+    const Window<int> deep = sliding_window(undilated(layout.z), z);
     const int first_place = (site.z - deep.origin) * K * K;
     const float depth_share = layout.divisor.fixed != 0 ? reciprocal(static_cast<float>(layout.divisor.fixed))
                                                         : inverse_count<float>(layout.divisor, deep);
@@ -76,9 +67,11 @@ __global__ void __launch_bounds__(kBlockThreads)
       for (int right = -((K - 1 - kPhase) / S); right <= (S - 1 + kPhase) / S; ++right) {
         const int x = site.x + layout.x.before / S + right;
         const bool exists = unsigned(y) < unsigned(layout.y.outputs) && unsigned(x) < unsigned(layout.x.outputs);
-        const auto gradient = gradients.template load_as<float>(layout.output.at(z, y, x), exists);
+        const int near_y = clamped(y, 0, layout.y.outputs - 1);
+        const int near_x = clamped(x, 0, layout.x.outputs - 1);
+        const auto gradient = gradients.template load_as<float>(layout.output.at(z, near_y, near_x));
         Pack<int, V> winner;
-        if constexpr (kIsMax) winner = places.template load_as<int>(layout.positions.at(z, y, x), exists);
+        if constexpr (kIsMax) winner = places.template load_as<int>(layout.positions.at(z, near_y, near_x));
 #pragma unroll
         for (int i = 0; i < S; ++i) {
           const int column_tap = i + kPhase - S * right;
@@ -86,13 +79,15 @@ __global__ void __launch_bounds__(kBlockThreads)
           if constexpr (kIsMax) {
 #pragma unroll
             for (int row_tap = greater(0, -S * down); row_tap < lesser(K, R - S * down); ++row_tap) {
+              const int place = exists ? first_place + row_tap * K + column_tap : -1;
 #pragma unroll
               for (int v = 0; v < V; ++v) {
-                if (winner[v] == first_place + row_tap * K + column_tap) patch[S * down + row_tap][i][v] += gradient[v];
+                if (winner[v] == place) patch[S * down + row_tap][i][v] += gradient[v];
               }
             }
           } else {
-            cuda::add_scaled(line[i], inverse_count<float>(layout.divisor, sliding_window(Shape::fixed(layout.x), x)), gradient);
+            const float share = inverse_count<float>(layout.divisor, sliding_window(Shape::fixed(layout.x), x));
+            if (exists) cuda::add_scaled(line[i], share, gradient);
           }
         }
       }
@@ -112,7 +107,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   for (int r = 0; r < R; ++r) {
     const int y = site.y * R + r - layout.y.before;
     if (unsigned(y) >= unsigned(layout.y.length)) continue;
-    store_row(result, layout, layout.input.at(site.z, y, site.x * S), layout.x.length - site.x * S, patch[r]);
+    store_row(result, layout, layout.input.at(site.z, y, site.x * S), layout.x.length - site.x * S, in_pairs, patch[r]);
   }
 }
 
@@ -123,7 +118,9 @@ void launch(const Context& context, const Problem& problem, L*, Shape) {
                     ceil_div(layout.x.length, Shape::kStride));
   const auto kernel = problem.operation == Operation::kMaxBackward ? small_backward<T, L, Shape, kPhase, true>
                                                                    : small_backward<T, L, Shape, kPhase, false>;
-  cuda::launch(context, kernel, cuda::grid_for(sites.count, kBlockThreads), layout, sites, Buffers<T>(problem));
+  const Strides& s = layout.input;
+  const bool in_pairs = s.x == 1 && (layout.x.length | s.n | s.c | s.z | s.y) % 2 == 0 && cuda::is_aligned(problem.result, 2 * sizeof(T));
+  cuda::launch(context, kernel, cuda::grid_for(sites.count, kBlockThreads), layout, sites, Buffers<T>(problem), in_pairs);
 }
 
 }  // namespace

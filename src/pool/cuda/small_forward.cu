@@ -9,8 +9,9 @@
 namespace millpond::pool {
 namespace {
 
-template <class Shape>
-constexpr int kRows = Shape::kStride == 1 ? 4 : 2;
+// Enough outputs to repay the set-up, which costs most where lanes are few and each has its own address.
+template <class Shape, class L>
+constexpr int kRows = (L::kAdjacent ? 4 : 8) / Shape::kStride;
 
 template <class Reducer, class L, class Shape>
 __global__ void __launch_bounds__(kBlockThreads)
@@ -18,13 +19,13 @@ __global__ void __launch_bounds__(kBlockThreads)
   using T = typename Reducer::T;
   constexpr int K = Shape::kKernel;
   constexpr int S = Shape::kStride;
-  constexpr int R = kRows<Shape>;
+  constexpr int R = kRows<Shape, L>;
   const int number = blockIdx.x * kBlockThreads + threadIdx.x;
   if (number >= sites.count) return;
   const Site site(layout, sites, number);
   const L lanes(layout, site.image, site.group);
   const LanePointers<const T, L> input(buffers.source, layout.input, lanes);
-  const Window<int> deep = sliding_window(layout.z, site.z);
+  const Window<int> deep = sliding_window(undilated(layout.z), site.z);
   const Window<int> across = sliding_window(Shape::fixed(layout.x), site.x);
   const int top = site.y * R * S - layout.y.before;
 
@@ -38,17 +39,20 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll
     for (int row = 0; row < (R - 1) * S + K; ++row) {
       const int y = clamped(top + row, 0, layout.y.length - 1);
-      Reducer line;
+      Reducer line = Reducer::none(0);
 #pragma unroll
       for (int column = 0; column < K; ++column) {
         const int x = clamped(across.origin + column, 0, layout.x.length - 1);
-        const bool is_real = y == top + row && x == across.origin + column;
-        const Reducer tap = Reducer::read(input, layout.input.at(deep.origin + z, y, x), x - across.origin, is_real);
-        column == 0 ? void(line = tap) : line.merge(tap);
+        const Reducer tap = Reducer::read(input, layout.input.at(deep.origin + z, y, x), x - across.origin);
+        if (Reducer::kIsMax && column == 0) {
+          line = tap;
+        } else if (Reducer::kIsMax || x == across.origin + column) {
+          line.merge(tap);
+        }
       }
 #pragma unroll
       for (int r = 0; r < R; ++r) {
-        if (row >= r * S && row < r * S + K) outputs[r].merge(line, (z * K + y - top - r * S) * K);
+        if (row >= r * S && row < r * S + K && (Reducer::kIsMax || y == top + row)) outputs[r].merge(line, (z * K + y - top - r * S) * K);
       }
     }
   }
@@ -64,7 +68,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 template <class Reducer, class L, class Shape>
 void launch(const Context& context, const Problem& problem, Reducer*, L*, Shape) {
   const Layout layout = layout_of(problem, L::kCount, L::kAdjacent);
-  const Sites sites(layout, layout.z.outputs, ceil_div(layout.y.outputs, kRows<Shape>), layout.x.outputs);
+  const Sites sites(layout, layout.z.outputs, ceil_div(layout.y.outputs, kRows<Shape, L>), layout.x.outputs);
   cuda::launch(context, small_forward<Reducer, L, Shape>, cuda::grid_for(sites.count, kBlockThreads), layout, sites,
                Buffers<typename Reducer::T>(problem));
 }

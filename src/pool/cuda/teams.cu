@@ -52,13 +52,13 @@ __device__ void finish_lane(const Layout& layout, const Buffers<T>& buffers, con
   const int channel = site.group * layout.group_step + lane * layout.lane_step;
   if (channel >= layout.channels) return;
   const OutputWindows w = windows_of(layout, site);
-  const auto offset = [&](const Strides& strides) {
-    return site.image * strides.n + channel * strides.c + strides.at(site.z, site.y, site.x);
+  const auto element = [&](auto* data, const Strides& strides) -> auto& {
+    return strides.channel(data, site.image, channel)[strides.at(site.z, site.y, site.x)];
   };
   if (!kIsMax) all.value /= divisor_of<Wide<T>>(layout.divisor, w.z, w.y, w.x);
-  buffers.result[offset(layout.output)] = narrow<T>(all.value);
-  if (layout.recorded == kPlaces) buffers.places[offset(layout.positions)] = all.place == kNoPlace ? 0 : all.place;
-  if (layout.recorded == kIndices) buffers.indices[offset(layout.positions)] = index_of_place(layout, w, all.place);
+  element(buffers.result, layout.output) = narrow<T>(all.value);
+  if (layout.recorded == kPlaces) element(buffers.places, layout.positions) = all.place == kNoPlace ? 0 : all.place;
+  if (layout.recorded == kIndices) element(buffers.indices, layout.positions) = index_of_place(layout, w, all.place);
 }
 
 // The offset of a tap from the start of its channel, or -1 if it is on padding.
@@ -105,11 +105,11 @@ __global__ void __launch_bounds__(kTeamBlock) teams_forward(const __grid_constan
       for (int t = 0; t < kLoadsInFlight; ++t) {
         const int tap = begin + (turn + t) * size;
         offsets[t] = tap >= end ? -1 : kRuns ? run_start + tap * V : offset_of_tap(layout, w, tap);
-        taps[t] = Reducer::read(input, max(offsets[t], 0), turn + t, offsets[t] >= 0);
+        taps[t] = Reducer::read(input, max(offsets[t], 0), turn + t);
       }
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t) {
-        if (Reducer::kIsMax && offsets[t] < 0) continue;
+        if (offsets[t] < 0) continue;
         if (Reducer::kIsMax && !has_taps) mine = taps[t];
         mine.merge(taps[t]);
         has_taps = true;

@@ -43,10 +43,10 @@ struct Channels {
   __device__ Pack<Wide<T>, V> load(int offset) const {
     Pack<Wide<T>, V> values;
     if constexpr (kIsVector) {
-      values = cuda::widen_pack(cuda::load_pack<V>(lane[0] + offset));
+      values = cuda::widen_pack(cuda::load_pack<V>(cuda::advanced(lane[0], offset)));
     } else {
 #pragma unroll
-      for (int v = 0; v < V; ++v) values[v] = widen(lane[v][offset]);
+      for (int v = 0; v < V; ++v) values[v] = widen(*cuda::advanced(lane[v], offset));
     }
     return values;
   }

@@ -30,9 +30,9 @@ inline bool is_upright_and_small(const Problem& problem) {
   const Params& p = problem.params;
   for (int level = 0; level < p.levels; ++level) {
     const Map& map = p.maps[level];
-    if (map.height * map.y + map.width * map.x >= kMaxInt || problem.pixels(level) * (problem.map_channels() + 8) >= kMaxInt) return false;
+    if (map.height * map.y + map.width * map.x + problem.map_channels() * map.c >= kMaxInt || problem.pixels(level) * (problem.map_channels() + 8) >= kMaxInt) return false;
   }
-  return p.is_3d == 0 && p.method != kAlignMax && p.method != kAlignRotated && p.boxes > 0 && p.images > 0 &&
+  return p.is_3d == 0 && p.method != kAlignMax && p.method != kAlignRotated && p.boxes > 0 && p.channels * p.c < kMaxInt && p.images > 0 &&
          p.boxes * problem.bins() < kMaxInt / 2 && (p.channels + 8) * problem.bins() < kMaxInt / 2;
 }
 

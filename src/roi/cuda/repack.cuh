@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kRepackThreads) repack(const Repacking r, cons
   for (int turn = 0; turn < kTurns; ++turn) {
     const int channel = (first_vector + threadIdx.x / kRepackPixels * kTurns + turn) * V;
 #pragma unroll
-    for (int v = 0; v < V; ++v) packs[turn][v] = pixel[min(channel + v, r.channels - 1) * r.c];
+    for (int v = 0; v < V; ++v) packs[turn][v] = *cuda::advanced(pixel, min(channel + v, r.channels - 1) * static_cast<int>(r.c));
   }
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {

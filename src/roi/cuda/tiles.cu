@@ -82,7 +82,7 @@ __device__ void add_bins(const T* gradients, int row_step, int column_step, unsi
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t, left &= left - 1) {
         column[t] = __ffs(left) - 1;
-        loaded[t] = cuda::load_pack<kLanes>(gradients + row * row_step + (left != 0 ? column[t] : column[0]) * column_step);
+        loaded[t] = cuda::load_pack<kLanes>(cuda::advanced(gradients, row * row_step + (left != 0 ? column[t] : column[0]) * column_step));
       }
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t) {

@@ -31,6 +31,16 @@ using Word = std::conditional_t<
 template <class T, int V>
 using WordsOf = Pack<Word<lesser<int>(sizeof(T) * V, kVectorBytes)>, ceil_div<int>(sizeof(T) * V, kVectorBytes)>;
 
+// `pointer + offset` in global memory, as one instruction. Left to itself, the compiler merges the offset with
+// whatever made the pointer, and spends four on every address.
+template <class T>
+__device__ T* advanced(T* pointer, int offset) {
+  T* result;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(result) : "r"(offset), "n"(int{sizeof(T)}), "l"(pointer));
+  __builtin_assume(__isGlobal(result));
+  return result;
+}
+
 template <int V, class T>
 __device__ Pack<T, V> load_pack(const T* from) {
   return bit_cast<Pack<T, V>>(*reinterpret_cast<const WordsOf<T, V>*>(from));
