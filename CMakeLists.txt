@@ -4,7 +4,7 @@ project(millpond VERSION 0.1.0 LANGUAGES CXX)
 include(cmake/Compilers.cmake)
 
 option(MILLPOND_PYTHON "Build the Python extension" "${SKBUILD}")
-option(MILLPOND_TESTS "Build the C++ tests and the Metal simulator" OFF)
+option(MILLPOND_TESTS "Build the C++ tests" OFF)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(millpond STATIC ${host_sources})

@@ -41,9 +41,10 @@ if(MILLPOND_CUDA)
 endif()
 
 # No multiply and add is fused unless the source says so: a box's geometry must come out the same in every kernel.
+# Warning 177 takes a trait that only some instantiations read for an unused member.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;--diag-suppress=177;-Xfatbin=-compress-all>")
 
 set(MILLPOND_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 if(MILLPOND_SANITIZE)

@@ -27,8 +27,8 @@ target_link_libraries(_core PRIVATE millpond)
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION millpond)
   # Metal compiles these on the user's machine.
-  install(DIRECTORY src/ DESTINATION millpond/_metal_source FILES_MATCHING
-    REGEX "/portable/.*\\.h$" PATTERN "*.metal" PATTERN cpu EXCLUDE PATTERN cuda EXCLUDE)
+  install(DIRECTORY src/ DESTINATION millpond/_kernels FILES_MATCHING
+    REGEX "/portable/.*\\.h$" PATTERN "*.metal" PATTERN entry.h PATTERN cpu EXCLUDE PATTERN cuda EXCLUDE)
 else()
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/millpond)
 endif()

@@ -110,8 +110,8 @@ void Call::adopt_device(nb::handle array, const void* exchange, int device_type,
       throw nb::python_error();
     }
   } else if (device_type != kDLCPU) {
-    refuse(PyExc_NotImplementedError,
-           std::string(first_name_) + " is on " + attribute_text(array, "device") + ", but must be on cpu, cuda or mps");
+    refuse(PyExc_NotImplementedError, std::string(first_name_) + " is on " + attribute_text(array, "device") +
+                                          ", but must be on cpu, cuda or mps");
   }
 }
 
@@ -143,13 +143,14 @@ TensorView Call::view(const char* name, nb::handle array) {
                                           ", but must be bool, uint8, a signed integer or a 16- to 64-bit float");
   }
   if (tensor.ndim > kMaxRank) {
-    refuse(PyExc_RuntimeError, std::string(name) + " has " + std::to_string(tensor.ndim) + " axes, but may have at most " +
-                                   std::to_string(kMaxRank));
+    refuse(PyExc_RuntimeError, std::string(name) + " has " + std::to_string(tensor.ndim) +
+                                   " axes, but may have at most " + std::to_string(kMaxRank));
   }
   const Dims shape(tensor.shape, tensor.ndim);
   void* data = metal_session_.is_valid() ? as_pointer(metal_session_.attr("address_of")(array))
                                          : static_cast<char*>(tensor.data) + tensor.byte_offset;
-  return {data, *dtype, shape, tensor.strides != nullptr ? Dims(tensor.strides, tensor.ndim) : contiguous_strides(shape)};
+  return {data, *dtype, shape,
+          tensor.strides != nullptr ? Dims(tensor.strides, tensor.ndim) : contiguous_strides(shape)};
 }
 
 std::optional<ConstTensorView> Call::view_if_given(const char* name, nb::handle array) {

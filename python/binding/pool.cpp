@@ -9,15 +9,19 @@
 namespace millpond::binding {
 namespace {
 
-// Reads the tuple that Python calls Windows: (rank, rule, kernel_size, stride, padding, dilation, output_size, ceil_mode).
+// Reads the tuple that Python calls Windows: (rank, rule, kernel_size, stride, padding, dilation, output_size,
+// ceil_mode).
 class PoolCall : public Call {
  public:
   PoolCall(const Runtime& runtime, const char* kind, const nb::tuple& given, const char* suffix = "")
-      : Call(runtime, name_for(kind, given) + suffix),
-        windows{nb::cast<int>(given[0]),           rule_of(given),
-                integers("kernel_size", given[2]), integers("stride", given[3]),
-                integers("padding", given[4]),     integers("dilation", given[5]),
-                integers("output_size", given[6]), nb::cast<bool>(given[7])} {}
+      : Call(runtime, name_for(kind, given) + suffix), windows{nb::cast<int>(given[0]),
+                                                               rule_of(given),
+                                                               integers("kernel_size", given[2]),
+                                                               integers("stride", given[3]),
+                                                               integers("padding", given[4]),
+                                                               integers("dilation", given[5]),
+                                                               integers("output_size", given[6]),
+                                                               nb::cast<bool>(given[7])} {}
 
   [[nodiscard]] PoolShape shape_for(const TensorView& input) const {
     PoolShape shape;
@@ -67,7 +71,8 @@ nb::tuple max_forward(const Runtime& runtime, nb::handle input, nb::handle sampl
   const DType recorded = record == "winners" && shape.byte_positions ? DType::kUInt8 : DType::kInt64;
   const Allocated positions =
       record == "none" ? Allocated{} : allocate_output(call, x, shape.output, recorded, keep_layout);
-  call.run([&](const Context& context) { return max_pool(context, x, call.windows, *output.view, positions.view, drawn); });
+  call.run(
+      [&](const Context& context) { return max_pool(context, x, call.windows, *output.view, positions.view, drawn); });
   return nb::make_tuple(output.array, positions.array);
 }
 
@@ -113,7 +118,8 @@ nb::object average_backward(const Runtime& runtime, nb::handle grad, bool count_
   return result.array;
 }
 
-nb::object lp_forward(const Runtime& runtime, nb::handle input, double norm, bool keep_layout, const nb::tuple& windows) {
+nb::object lp_forward(const Runtime& runtime, nb::handle input, double norm, bool keep_layout,
+                      const nb::tuple& windows) {
   PoolCall call(runtime, "lp", windows);
   const TensorView x = call.view("input", input);
   const Allocated result = allocate_output(call, x, call.shape_for(x).output, x.dtype, keep_layout);
@@ -121,7 +127,8 @@ nb::object lp_forward(const Runtime& runtime, nb::handle input, double norm, boo
   return result.array;
 }
 
-nb::object lp_backward(const Runtime& runtime, nb::handle grad, nb::handle input, double norm, const nb::tuple& windows) {
+nb::object lp_backward(const Runtime& runtime, nb::handle grad, nb::handle input, double norm,
+                       const nb::tuple& windows) {
   PoolCall call(runtime, "lp", windows, "_backward");
   const TensorView g = call.view("grad_output", grad);
   const TensorView x = call.view("input", input);
@@ -138,7 +145,8 @@ nb::object unpool(const Runtime& runtime, nb::handle input, nb::handle indices, 
   const TensorView targets = call.view("indices", indices);
   Dims shape(x.shape.begin(), x.shape.size() - rank);
   for (const std::int64_t length : call.integers("output_size", size)) {
-    if (length < 0) call.refuse(PyExc_RuntimeError, "output_size holds " + std::to_string(length) + ", but may not be negative");
+    if (length < 0)
+      call.refuse(PyExc_RuntimeError, "output_size holds " + std::to_string(length) + ", but may not be negative");
     shape.push_back(length);
   }
   const Allocated result = call.allocate(shape, x.dtype, rank == 2 && looks_channels_last(x, rank));

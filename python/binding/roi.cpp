@@ -36,7 +36,8 @@ Dims output_shape(const Call& call, const Dims& map, const Dims& boxes, const Di
   const bool position_sensitive = method == RoiMethod::kPsAlign || method == RoiMethod::kPsPool;
   Dims shape{boxes.size() > 0 ? boxes[0] : 0, map[1]};
   for (const std::int64_t bins : size) {
-    if (bins < 0) call.refuse(PyExc_RuntimeError, "output_size holds " + std::to_string(bins) + ", but may not be negative");
+    if (bins < 0)
+      call.refuse(PyExc_RuntimeError, "output_size holds " + std::to_string(bins) + ", but may not be negative");
     if (position_sensitive && bins > 0) shape[1] /= bins;
     shape.push_back(bins);
   }
@@ -54,7 +55,8 @@ nb::tuple forward(const Runtime& runtime, nb::handle inputs, nb::handle boxes, n
   const Dims shape = output_shape(call, maps[0].shape, rows.shape, call.integers("output_size", size), params.method);
   const Allocated output = call.allocate(shape, maps[0].dtype);
   const Allocated winners = record ? call.allocate(shape, DType::kInt32) : Allocated{};
-  call.run([&](const Context& context) { return roi_forward(context, maps, rows, params, *output.view, winners.view); });
+  call.run(
+      [&](const Context& context) { return roi_forward(context, maps, rows, params, *output.view, winners.view); });
   return nb::make_tuple(output.array, winners.array);
 }
 

@@ -27,13 +27,16 @@ class ScatterCall : public Call {
     params.alpha = nb::cast<double>(nb::float_(alpha));
     if (!nb::try_cast(alpha, params.integer_alpha, false)) {
       constexpr double kLimit = 0x1p62;
-      params.integer_alpha = params.alpha > -kLimit && params.alpha < kLimit ? static_cast<std::int64_t>(params.alpha) : 0;
+      params.integer_alpha =
+          params.alpha > -kLimit && params.alpha < kLimit ? static_cast<std::int64_t>(params.alpha) : 0;
     }
   }
 
   Allocated sort(const Dims& self_shape, const TensorView& index, const Dims& src_shape, std::int64_t length) {
     Allocated plan = allocate({length}, DType::kInt32);
-    run([&](const Context& context) { return scatter_plan(context, self_shape, index, src_shape, params.dim, *plan.view); });
+    run([&](const Context& context) {
+      return scatter_plan(context, self_shape, index, src_shape, params.dim, *plan.view);
+    });
     return plan;
   }
 

@@ -112,7 +112,9 @@ def _fractional_max_pool(rank: int, always_indices: bool = False) -> Callable[..
         if output_size is None:
             ratios = _windows.per_axis(output_ratio, rank)
             if output_ratio is None or len(ratios) != rank:
-                raise ValueError(f"{name}: output_ratio is {output_ratio}, but without output_size it needs {rank} values")
+                raise ValueError(
+                    f"{name}: output_ratio is {output_ratio}, but without output_size it needs {rank} values"
+                )
             output_size = [int(input.shape[axis - rank] * ratios[axis]) for axis in range(rank)]
         if _random_samples is None:
             batch = input.shape[0] if input.ndim == rank + 2 else 1
@@ -147,7 +149,9 @@ def _lp_pool(rank: int) -> Callable[..., Array]:
         if norm_type == -math.inf:
             return -_largest(-abs(input), windows, False)
         operators = operators_for(input)
-        return operators.lp_pool(operators.widened_by_autocast(input) if rank == 3 else input, float(norm_type), *windows)
+        return operators.lp_pool(
+            operators.widened_by_autocast(input) if rank == 3 else input, float(norm_type), *windows
+        )
 
     return lp_pool
 
@@ -182,7 +186,9 @@ def _max_unpool(rank: int) -> Callable[..., Array]:
         if output_size is not None:
             wanted = list(output_size[2:] if len(output_size) == rank + 2 else output_size)
             if len(wanted) != rank or any(abs(wanted[axis] - size[axis]) >= strides[axis] for axis in range(rank)):
-                raise ValueError(f"{name}: output_size is {wanted}, but must differ from {size} by less than the stride")
+                raise ValueError(
+                    f"{name}: output_size is {wanted}, but must differ from {size} by less than the stride"
+                )
             size = wanted
         operators = operators_for(input)
         return operators.max_unpool(operators.widened_by_autocast(input), indices, size)

@@ -64,7 +64,9 @@ def _run(input: Array, index: Array, src: Array, out: Array, plan: Array, how: S
     return operators.assign(out, _run(input, index, src, None, plan, how, False), in_place)
 
 
-def by_vector(input: Array, index: Any, source: Array, out: Array, how: ScatterOptions, in_place: bool = False) -> Array:
+def by_vector(
+    input: Array, index: Any, source: Array, out: Array, how: ScatterOptions, in_place: bool = False
+) -> Array:
     """Reduces whole slices of `source`, with one index value each."""
     name, dim = how[0], wrap_dim(how[0], how[1], input.ndim)
     shape, plan = tuple(input.shape) or (1,), None

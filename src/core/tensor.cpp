@@ -30,7 +30,8 @@ Dims contiguous_strides(const Dims& shape) {
 Dims channels_last_strides(const Dims& shape) {
   Dims strides = contiguous_strides(shape);
   if (shape.size() < 2) return strides;
-  for (int axis = 2; axis < shape.size(); ++axis) strides[axis] = times(Long{strides[axis]}, greater<Long>(shape[1], 1));
+  for (int axis = 2; axis < shape.size(); ++axis)
+    strides[axis] = times(Long{strides[axis]}, greater<Long>(shape[1], 1));
   strides[1] = 1;
   return strides;
 }

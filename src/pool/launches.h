@@ -40,8 +40,9 @@ template <class T, class Launcher>
 void launch_unpool(Launcher& launcher, const Problem& problem) {
   const Params& params = problem.params;
   SortJob sort;
-  carve_workspace(launcher.context(),
-                  [&](Carver& carver) { sort = carve_sort<Launcher>(carver, problem.outputs(), input_plane(&params)); });
+  carve_workspace(launcher.context(), [&](Carver& carver) {
+    sort = carve_sort<Launcher>(carver, problem.outputs(), input_plane(&params));
+  });
   launcher.template launch<UnpoolKeys, int>(sort.count, params, problem.indices(), sort.keys, sort.numbers,
                                             launcher.faults());
   launcher.raise_faults();

@@ -26,27 +26,27 @@ void pad(Axis<Long>& axis, const PoolWindows& windows, int number, Long extent) 
     axis.after = value_for("padding", windows.padding, 2 * windows.rank, 2 * number + 1, 0, 0);
   } else {
     axis.before = axis.after = value_for("padding", windows.padding, windows.rank, number, 0, 0);
-    require(axis.before <= axis.kernel / 2, "padding[", number, "] is ", axis.before, ", but must be at most ",
-            axis.kernel / 2, " (half of kernel_size[", number, "] = ", axis.kernel, ", rounded down)");
+    require(axis.before <= axis.taps / 2, "padding[", number, "] is ", axis.before, ", but must be at most ",
+            axis.taps / 2, " (half of kernel_size[", number, "] = ", axis.taps, ", rounded down)");
   }
 }
 
 Axis<Long> sliding_axis(Long length, const PoolWindows& windows, int number) {
   Axis<Long> axis{length, 0, 0, 0, 0, 0, 0};
-  axis.kernel = value_for("kernel_size", windows.kernel_size, windows.rank, number, 1);
-  axis.stride = value_for("stride", windows.stride, windows.rank, number, 1, axis.kernel);
+  axis.taps = value_for("kernel_size", windows.kernel_size, windows.rank, number, 1);
+  axis.stride = value_for("stride", windows.stride, windows.rank, number, 1, axis.taps);
   axis.dilation = value_for("dilation", windows.dilation, windows.rank, number, 1, 1);
-  const Long extent = (axis.kernel - 1) * axis.dilation + 1;
+  const Long extent = (axis.taps - 1) * axis.dilation + 1;
   pad(axis, windows, number, extent);
 
   const Long slack = length + axis.before + axis.after - extent + (windows.ceil_mode ? axis.stride - 1 : 0);
-  require(slack >= 0, "the output would be empty: kernel_size[", number, "] = ", axis.kernel, " with dilation ",
+  require(slack >= 0, "the output would be empty: kernel_size[", number, "] = ", axis.taps, " with dilation ",
           axis.dilation, " spans ", extent, " elements, but the padded input has only ",
           length + axis.before + axis.after);
   axis.outputs = slack / axis.stride + 1;
   if (windows.ceil_mode && (axis.outputs - 1) * axis.stride >= length + axis.before) --axis.outputs;
   // Values that no window uses would only overflow offsets, and keep tuned kernels from applying.
-  if (axis.kernel == 1) axis.dilation = 1;
+  if (axis.taps == 1) axis.dilation = 1;
   if (axis.outputs == 1) axis.stride = lesser(axis.stride, extent);
   return axis;
 }
@@ -116,8 +116,8 @@ Dims output_shape_of(const Dims& input_shape, const Params& params) {
 
 bool places_fit_a_byte(const Params& params) {
   constexpr Long kPlacesInByte = 256;
-  return params.placement != kFractional && params.z.kernel * params.y.kernel <= kPlacesInByte &&
-         params.z.kernel * params.y.kernel * params.x.kernel <= kPlacesInByte;
+  return params.placement != kFractional && params.z.taps * params.y.taps <= kPlacesInByte &&
+         params.z.taps * params.y.taps * params.x.taps <= kPlacesInByte;
 }
 
 }  // namespace millpond::pool

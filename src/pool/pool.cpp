@@ -61,7 +61,8 @@ void bind_samples(Problem& problem, const std::optional<ConstTensorView>& sample
   check_float("input", problem.dtype);
   const Dims& shape = samples->shape;
   require(shape.size() == 3 && shape[0] >= params.batch && shape[1] == params.channels && shape[2] == params.rank,
-          "_random_samples has shape ", shape, ", but must have shape ", Dims{params.batch, params.channels, params.rank});
+          "_random_samples has shape ", shape, ", but must have shape ",
+          Dims{params.batch, params.channels, params.rank});
   check_input("_random_samples", *samples, problem.dtype, shape);
   params.extra = as_five(samples->strides, 1, 0);
   problem.extra = samples->data;
@@ -213,7 +214,8 @@ Status max_unpool(const Context& context, const ConstTensorView& input, const Co
   return public_call(context, "max_unpool", [&] {
     const Problem problem = unpooling(Operation::kUnpool, input, indices, rank, output);
     require(problem.outputs() <= kMaxInt && input_plane(&problem.params) <= kMaxInt, "input has shape ", input.shape,
-            " and output has shape ", output.shape, ", but the input and an output channel must be under 2^31 elements");
+            " and output has shape ", output.shape,
+            ", but the input and an output channel must be under 2^31 elements");
     run_unless_empty(context, problem);
   });
 }

@@ -22,7 +22,9 @@ struct Problem {
 
   [[nodiscard]] Long bins() const { return bins_per_box(&params); }
   [[nodiscard]] Long outputs() const { return params.boxes * params.channels * bins(); }
-  [[nodiscard]] Long map_channels() const { return params.channels * (is_position_sensitive(params.method) ? bins() : 1); }
+  [[nodiscard]] Long map_channels() const {
+    return params.channels * (is_position_sensitive(params.method) ? bins() : 1);
+  }
   [[nodiscard]] Long pixels(int level) const {
     return Long{params.maps[level].depth} * params.maps[level].height * params.maps[level].width;
   }

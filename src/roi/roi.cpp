@@ -45,9 +45,9 @@ roi::Map describe_map(const ConstTensorView& map, double scale, int method) {
               numbered <= kMaxPixels && map.shape[0] <= kMaxSide,
           "input has shape ", map.shape,
           ", but needs at most 2^24 images, sides from 1 to 2^24, and under 2^31 pixels (2^28 in max mode)");
-  return {map.strides[0],          map.strides[1],           is_3d ? map.strides[2] : 0,
-          map.strides[last - 1],   map.strides[last],        number_of(scale),
-          static_cast<int>(depth), static_cast<int>(height), static_cast<int>(width), 0};
+  return {
+      map.strides[0],   map.strides[1],          is_3d ? map.strides[2] : 0, map.strides[last - 1],   map.strides[last],
+      number_of(scale), static_cast<int>(depth), static_cast<int>(height),   static_cast<int>(width), 0};
 }
 
 void bind_maps(Problem& problem, const std::vector<ConstTensorView>& maps, const RoiParams& params) {
@@ -134,7 +134,8 @@ void bind_winners(Problem& problem, const std::optional<ConstTensorView>& winner
 }
 
 Problem describe(bool backward, const std::vector<ConstTensorView>& maps, const ConstTensorView& boxes,
-                 const RoiParams& params, const ConstTensorView& pooled, const std::optional<ConstTensorView>& winners) {
+                 const RoiParams& params, const ConstTensorView& pooled,
+                 const std::optional<ConstTensorView>& winners) {
   Problem problem;
   problem.backward = backward;
   bind_options(problem.params, params, maps.size());

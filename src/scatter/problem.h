@@ -51,7 +51,8 @@ struct Split {
 };
 
 // Checks the index against both shapes, and fills in the sizes and the keying.
-Split bind_index(Problem& problem, const Dims& self_shape, const ConstTensorView& index, const Dims& src_shape, int dim);
+Split bind_index(Problem& problem, const Dims& self_shape, const ConstTensorView& index, const Dims& src_shape,
+                 int dim);
 // Gives a checked tensor its role.
 void bind_tensor(Problem& problem, Split split, Role role, const ConstTensorView& tensor);
 

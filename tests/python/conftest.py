@@ -2,7 +2,9 @@ import dataclasses
 import os
 
 import pytest
+import simulator
 import torch
+from calls import stock_api
 from support import FLOATS
 
 import millpond
@@ -52,10 +54,26 @@ class Target:
     floats: tuple
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", "cuda", "metal"])
 def target(request):
-    """A back end. Unlike `device`, this includes Metal, which on Linux is a simulator over CPU tensors."""
+    """A back end. Unlike `device`, this includes Metal: the GPU on a Mac, and elsewhere a simulator over CPU tensors."""
     if request.param == "cuda":
         skip_without_cuda()
-    yield Target(request.param, request.param, FLOATS)
-    millpond.check_errors()
+    if request.param != "metal":
+        yield Target(request.param, request.param, FLOATS)
+        millpond.check_errors()
+    elif torch.backends.mps.is_available():
+        yield Target("metal", "mps", FLOATS[:3])
+        millpond.check_errors()
+    else:
+        with simulator.simulating():
+            yield Target("metal", "cpu", FLOATS[:3])
+            millpond.check_errors()
+
+
+@pytest.fixture(params=["millpond", "enabled"])
+def api(request):
+    """The millpond functions, or the stock ones under enable()."""
+    if request.param == "enabled":
+        millpond.enable()
+    return millpond if request.param == "millpond" else stock_api()

@@ -98,7 +98,11 @@ def _one_box(method, image, box, size, ratio, aligned, clockwise, real):
         spans = [_rounded_bins(method, *axis, real) for axis in axes]
         if method == "roi_pool":
             return _roi_pool(image, *spans)
-        return _separable(image, [np.array([_mean(np.eye(n)[s], 0) for s in a]) for a, n in zip(spans, image.shape[1:], strict=True)], True)
+        return _separable(
+            image,
+            [np.array([_mean(np.eye(n)[s], 0) for s in a]) for a, n in zip(spans, image.shape[1:], strict=True)],
+            True,
+        )
     weights = [_sample_weights(*axis, ratio, aligned or method == "ps_roi_align") for axis in axes]
     if method == "roi_align_max":
         pairs = np.einsum("iay,jbx->ijabyx", *weights)

@@ -7,11 +7,26 @@ import numpy as np
 import oracle_pool as oracle
 import pytest
 import torch
-from support import FLOATS, INTEGERS, LAYOUTS, array, assert_close, assert_same_bits, described, forcing, pick, random_values
+from support import (
+    FLOATS,
+    INTEGERS,
+    LAYOUTS,
+    array,
+    assert_close,
+    assert_same_bits,
+    described,
+    forcing,
+    pick,
+    random_values,
+)
 
 import millpond
 
-KERNELS = {"cpu": ["portable"], "cuda": ["portable", "small", "separable", "teams", "any"]}
+KERNELS = {
+    "cpu": ["portable"],
+    "metal": [""],
+    "cuda": ["portable", "small", "small_staged", "lines", "separable", "teams", "any", "any_staged"],
+}
 EVERY_KERNEL = [(device, kernel) for device, kernels in KERNELS.items() for kernel in kernels]
 
 
@@ -42,10 +57,13 @@ def draw_axes(rng, rank, style):
     return [(n, int(rng.integers(1, 7)), int(rng.integers(1, 5)), pick(rng, [1, 1, 2, 3])) for n in lengths]
 
 
-def draw_problem(rng, style):
-    rank = int(rng.integers(2 if style == "small" else 1, 4))
+def draw_problem(rng, kernel):
+    style = (kernel or "any").removesuffix("_staged").replace("lines", "separable")
+    rank = 1 if kernel == "lines" else int(rng.integers(2 if style == "small" else 1, 4))
     leading = (*pick(rng, [(), (1,), (2,), (3,)]), pick(rng, [1, 3, 5, 8, 8, 16, 19, 24]))
     drawn = draw_axes(rng, rank, style)
+    if kernel.endswith(("staged", "lines")) and rng.random() < 0.6:  # Too large for one block.
+        leading, drawn = (pick(rng, [1, 5, 18]),), [(n * {1: 20, 2: 3, 3: 4}[rank] + 1, *rest) for n, *rest in drawn]
     if style not in ("small", "separable") and rng.random() < 0.25:
         sizes = [pick(rng, [1, int(rng.integers(1, n + 4))]) for n, *_ in drawn]
         axes = [oracle.adaptive_axis(n, m) for (n, *_), m in zip(drawn, sizes, strict=True)]
@@ -59,7 +77,13 @@ def draw_problem(rng, style):
         axes.append(oracle.sliding_axis(lengths[-1], k, s, *pads[-1], d, ceil_mode))
     _, kernels, strides, dilations = zip(*drawn, strict=True)
     padding = pads if kind == "pairs" else [before for before, _ in pads]
-    arguments = {"kernel_size": kernels, "stride": strides, "padding": padding, "dilation": dilations, "ceil_mode": ceil_mode}
+    arguments = {
+        "kernel_size": kernels,
+        "stride": strides,
+        "padding": padding,
+        "dilation": dilations,
+        "ceil_mode": ceil_mode,
+    }
     return Problem((*leading, *lengths), arguments, axes)
 
 
@@ -87,6 +111,7 @@ def test_max_matches_the_oracle(target, kernel, seeds):
             values, indices, pullback = oracle.max_pool(array(x), problem.axes)
             with described(f"seed {seed}: {description}"):
                 plain = problem.function("max")(x, **problem.arguments)
+                forced.note()
                 assert_close(plain, values)
                 assert (np.signbit(array(plain)) == np.signbit(values))[values == 0].all(), "the first zero must win"
                 x.requires_grad_()
@@ -95,7 +120,7 @@ def test_max_matches_the_oracle(target, kernel, seeds):
                 for output in (y, problem.function("max")(x, **problem.arguments)):
                     assert_close(output, values)
                     check_gradient(rng, forced, output, x, layout, pullback)
-    assert forced.calls > 0
+    assert forced.calls > 0 or not kernel
 
 
 @pytest.mark.parametrize(("target", "kernel"), EVERY_KERNEL, indirect=["target"])
@@ -106,16 +131,20 @@ def test_average_matches_the_oracle(target, kernel, seeds):
             problem = draw_problem(rng, kernel)
             x, layout, description = draw_input(rng, problem, target.device, target.floats)
             pads, divisor = bool(rng.integers(2)), pick(rng, [None, None, None, 5, -2])
-            extra = {} if "output_size" in problem.arguments else {"count_include_pad": pads, "divisor_override": divisor}
+            extra = (
+                {} if "output_size" in problem.arguments else {"count_include_pad": pads, "divisor_override": divisor}
+            )
             scales = 1 / (extra.get("divisor_override") or oracle.divisors(problem.axes, pads))
             values, pullback = oracle.sum_pool(array(x), problem.axes, scales)
             with described(f"seed {seed}: {description} {extra}"):
                 y = problem.function("avg")(x.requires_grad_(), **problem.arguments, **extra)
                 forced.note()
-                assert_close(y, values, scale=max(1, np.max(np.abs(scales)) * math.prod(a[0][1] for a in problem.axes) ** 0.5))
+                assert_close(
+                    y, values, scale=max(1, np.max(np.abs(scales)) * math.prod(a[0][1] for a in problem.axes) ** 0.5)
+                )
                 assert_same_bits(y, problem.function("avg")(x, **problem.arguments, **extra))
                 check_gradient(rng, forced, y, x, layout, pullback)
-    assert forced.calls > 0
+    assert forced.calls > 0 or not kernel
 
 
 def test_integers_are_exact(target, seeds):
@@ -190,7 +219,9 @@ def test_unpool_keeps_the_last_duplicate(target, kernel, seeds):
             for index, value in zip(targets, values, strict=True):
                 expected[channel, index] = value
         with forcing(kernel):
-            y = getattr(millpond, f"max_unpool{rank}d")(x, pick(rng, LAYOUTS)(torch.tensor(indices, device=x.device)), 2)
+            y = getattr(millpond, f"max_unpool{rank}d")(
+                x, pick(rng, LAYOUTS)(torch.tensor(indices, device=x.device)), 2
+            )
         assert_close(y, expected.reshape(y.shape))
         grad = torch.randn_like(y)
         wanted = np.take_along_axis(array(grad).reshape(6, -1), indices.reshape(6, -1), 1)
@@ -209,7 +240,9 @@ def test_huge_windows(device, shape, layout):
     assert_close(millpond.adaptive_avg_pool2d(x, 1).flatten(1), planes.mean(2))
 
 
-@pytest.mark.parametrize(("length", "kernel", "stride", "pads"), [(7, 3, 2, (1, 1)), (8, 3, 2, (0, 1)), (5, 4, 1, (1, 2))])
+@pytest.mark.parametrize(
+    ("length", "kernel", "stride", "pads"), [(7, 3, 2, (1, 1)), (8, 3, 2, (0, 1)), (5, 4, 1, (1, 2))]
+)
 def test_same_padding_puts_the_odd_element_last(device, length, kernel, stride, pads):
     x = torch.randn(2, 3, length, device=device)
     axes = [oracle.sliding_axis(length, kernel, stride, *pads, 1, False)]

@@ -12,12 +12,23 @@ import millpond
 
 UPRIGHT = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
 TUNED = {
-    "cuda": {"vectors": UPRIGHT[:2], "strided": UPRIGHT, "tiles": ("roi_align", *UPRIGHT[2:]), "planes": ("roi_pool",)},
+    "cuda": {
+        "vectors": UPRIGHT[:2],
+        "sensitive": UPRIGHT[2:],
+        "strided": UPRIGHT,
+        "tiles": ("roi_align", *UPRIGHT[2:]),
+        "planes": ("roi_pool",),
+    },
 }
 VARIANTS = [
-    *((target, "portable", method) for target in ("cpu", "cuda") for method in UPRIGHT),
-    *((target, "portable", method) for target in ("cpu", "cuda") for method in ("max", "rotated", "3d")),
-    *((target, kernel, method) for target, kernels in TUNED.items() for kernel in kernels for method in kernels[kernel]),
+    *((target, "portable", method) for target in ("cpu", "cuda") for method in (*UPRIGHT, "max", "rotated", "3d")),
+    *(("metal", "", method) for method in (*UPRIGHT, "max", "rotated", "3d")),
+    *(
+        (target, kernel, method)
+        for target, kernels in TUNED.items()
+        for kernel in kernels
+        for method in kernels[kernel]
+    ),
 ]
 
 
@@ -29,7 +40,9 @@ def draw_boxes(rng, count, images, sides):
     """
     sides = np.array(sides[::-1])
     low = np.round(rng.uniform(-0.2, 1.05, (count, len(sides))) * sides * 4) / 4 + 1 / 4096
-    lengths = rng.uniform(0, 1, low.shape) * sides * rng.choice([0.1, 0.5, 1.2, -0.2], (count, 1), p=[0.3, 0.4, 0.2, 0.1])
+    lengths = (
+        rng.uniform(0, 1, low.shape) * sides * rng.choice([0.1, 0.5, 1.2, -0.2], (count, 1), p=[0.3, 0.4, 0.2, 0.1])
+    )
     return np.concatenate([rng.integers(images, size=(count, 1)), low, low + np.round(lengths * 4) / 4], 1)
 
 
@@ -38,7 +51,9 @@ def draw_problem(rng, method):
     small = sensitive or method not in UPRIGHT
     sides = rng.integers(1, 12 if method not in UPRIGHT else 45, rank).tolist()
     size = rng.integers(1, 5 if small else pick(rng, [8, 8, 20]), rank).tolist()
-    channels = pick(rng, [1, 3, 8] if small else [1, 3, 8, 16, 37, 136]) * (math.prod(size) if sensitive else 1)
+    channels = pick(rng, [1, 3, 8] if small else [1, 3, 8, 16, 37, 72, 136, 264]) * (
+        math.prod(size) if sensitive else 1
+    )
     images, scale = int(rng.integers(1, 4)), pick(rng, [1.0, 0.5, 0.25])
     boxes = draw_boxes(rng, pick(rng, [1, 5, 40, 300 if channels < 10 and method != "max" else 9]), images, sides)
     boxes[:, 1:] /= scale
@@ -46,7 +61,9 @@ def draw_problem(rng, method):
     if "pool" not in method and not sensitive:
         options["aligned"] = bool(rng.integers(2))
     if method == "rotated":
-        boxes = np.concatenate([boxes[:, :3], boxes[:, 3:] - boxes[:, 1:3], rng.integers(-25, 25, (len(boxes), 1)) / 8], 1)
+        boxes = np.concatenate(
+            [boxes[:, :3], boxes[:, 3:] - boxes[:, 1:3], rng.integers(-25, 25, (len(boxes), 1)) / 8], 1
+        )
         options["clockwise"] = bool(rng.integers(2))
     return (images, channels, *sides), boxes, size, scale, options
 
@@ -67,7 +84,9 @@ def test_matches_the_oracle(target, kernel, method, seeds):
             dtype = pick(rng, target.floats)
             x = random_values(rng, shape, dtype, pick(rng, ["normal", "ties"]) if method == "roi_pool" else "normal")
             x = pick(rng, LAYOUTS)(x.to(target.device)).requires_grad_()
-            rows = pick(rng, LAYOUTS)(torch.tensor(boxes, dtype=torch.promote_types(dtype, torch.float32), device=x.device))
+            rows = pick(rng, LAYOUTS)(
+                torch.tensor(boxes, dtype=torch.promote_types(dtype, torch.float32), device=x.device)
+            )
             real = np.float64 if dtype == torch.float64 else np.float32
             values, pullback = oracle.pool_boxes(name, array(x), boxes, size, scale, *options.values(), real=real)
             with described(f"seed {seed}: {shape} {dtype} strides {x.stride()} {len(boxes)} boxes {size} {options}"):
@@ -80,7 +99,7 @@ def test_matches_the_oracle(target, kernel, method, seeds):
                 forced.note()
                 assert_close(actual, pullback(array(grad)), scale=4 + pullback(abs(array(grad))).max())
                 assert_same_bits(actual, torch.autograd.grad(y, x, grad)[0])
-    assert forced.calls > 0
+    assert forced.calls > 0 or not kernel
 
 
 @pytest.mark.parametrize("method", ["roi_align", "ps_roi_align", "ps_roi_pool", "rotated", "3d"])
@@ -100,7 +119,10 @@ def test_backward_is_the_transpose_of_forward(device, method, seeds):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_pyramid_sends_each_box_to_its_level(target, layout, dtype):
     rng = np.random.default_rng(0)
-    maps = [torch.randn(2, 16, 256 // s, 320 // s).to(target.device, dtype).contiguous(memory_format=layout) for s in (4, 8, 16)]
+    maps = [
+        torch.randn(2, 16, 256 // s, 320 // s).to(target.device, dtype).contiguous(memory_format=layout)
+        for s in (4, 8, 16)
+    ]
     rows = draw_boxes(rng, 60, 2, [256, 320])
     rows = rows[(rows[:, 3] > rows[:, 1]) & (rows[:, 4] > rows[:, 2])]
     rows = rows[np.argsort(rows[:, 0], kind="stable")]
@@ -118,7 +140,9 @@ def test_pyramid_sends_each_box_to_its_level(target, layout, dtype):
 @pytest.mark.parametrize("method", UPRIGHT)
 def test_a_bad_box_gives_nan_and_harms_no_other(target, method):
     x = torch.randn(1, 32, 9, 9, device=target.device, requires_grad=True)
-    boxes = x.new_tensor([[0, 1, 1, math.nan, 5], [0, 1, 2, 5, 6], [0, -math.inf, 1, 4, 5], [0, -1e30, -1e30, 1e30, 1e30]])
+    boxes = x.new_tensor(
+        [[0, 1, 1, math.nan, 5], [0, 1, 2, 5, 6], [0, -math.inf, 1, 4, 5], [0, -1e30, -1e30, 1e30, 1e30]]
+    )
     y = getattr(millpond, method)(x, boxes, 2)
     assert y[[0, 2]].isnan().all() and y[3].isfinite().all()
     values, pullback = oracle.pool_boxes(method, array(x), array(boxes[1:2]), (2, 2), 1)
@@ -140,4 +164,8 @@ def test_a_box_longer_than_its_tap_list(device):
     """A GPU keeps a box's taps in shared memory, and has a slower way for those that do not fit."""
     x = torch.randn(1, 8, 3, 1200, device=device)
     boxes = np.array([[0, 0.25, 0.25, 1190.25, 2.25]])
-    assert_close(millpond.roi_align(x, x.new_tensor(boxes), (1, 2)), oracle.pool_boxes("roi_align", array(x), boxes, (1, 2), 1)[0], 4)
+    assert_close(
+        millpond.roi_align(x, x.new_tensor(boxes), (1, 2)),
+        oracle.pool_boxes("roi_align", array(x), boxes, (1, 2), 1)[0],
+        4,
+    )

@@ -11,8 +11,12 @@ from support import INTEGERS, LAYOUTS, array, assert_close, assert_same_bits, de
 import millpond
 
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
-FLOAT_KERNELS = {"cpu": ["portable"], "cuda": ["portable", "sorted", "atomics", "bins", "scan", "spread"]}
-INTEGER_KERNELS = {"cpu": ["portable"], "cuda": ["portable", "atomics", "bins"]}
+FLOAT_KERNELS = {
+    "cpu": ["portable"],
+    "metal": [""],
+    "cuda": ["portable", "sorted", "atomics", "bins", "scan", "spread"],
+}
+INTEGER_KERNELS = {"cpu": ["portable"], "metal": [""], "cuda": ["portable", "atomics", "bins"]}
 
 
 def variants(kernels):
@@ -29,10 +33,14 @@ class Problem:
     index: torch.Tensor = dataclasses.field(repr=False)
 
     def __call__(self, base, src, **out):
-        return millpond.scatter_reduce(base, self.dim, self.index, src, self.reduce, include_self=self.include_self, **out)
+        return millpond.scatter_reduce(
+            base, self.dim, self.index, src, self.reduce, include_self=self.include_self, **out
+        )
 
     def expected(self, base, src):
-        return oracle.scatter_reduce(array(base), self.dim, array(self.index), array(src), self.reduce, self.include_self)
+        return oracle.scatter_reduce(
+            array(base), self.dim, array(self.index), array(src), self.reduce, self.include_self
+        )
 
 
 def draw_problem(rng, device):
@@ -75,7 +83,10 @@ def test_floats_match_the_oracle(target, kernel, seeds):
             base, src = (draw_floats(rng, problem, each, dtype, kind) for each in (problem.shape, problem.src_shape))
             values, pullback = problem.expected(base, src)
             terms = problem.src_shape[problem.dim]
-            scale = {"sum": terms**0.5 + np.nanmax(abs(np.where(np.isinf(values), 0, values)), initial=0), "mean": 1}.get(problem.reduce)
+            scale = {
+                "sum": terms**0.5 + np.nanmax(abs(np.where(np.isinf(values), 0, values)), initial=0),
+                "mean": 1,
+            }.get(problem.reduce)
             with described(f"seed {seed}: {problem} {dtype} {kind} strides {src.stride()} {problem.index.stride()}"):
                 assert_close(problem(base, src), values, scale)
                 forced.note()
@@ -84,10 +95,12 @@ def test_floats_match_the_oracle(target, kernel, seeds):
                 assert_close(y, values, scale)
                 assert_same_bits(y, problem(base, src))
                 grad = pick(rng, LAYOUTS)(random_values(rng, y.shape, dtype).to(y.device))
-                for actual, wanted in zip(torch.autograd.grad(y, (base, src), grad), pullback(array(grad)), strict=True):
+                for actual, wanted in zip(
+                    torch.autograd.grad(y, (base, src), grad), pullback(array(grad)), strict=True
+                ):
                     assert_close(actual, wanted)
                 forced.note()
-    assert forced.calls > 0
+    assert forced.calls > 0 or not kernel
 
 
 @pytest.mark.parametrize(("target", "kernel"), variants(INTEGER_KERNELS), indirect=["target"])
@@ -107,7 +120,7 @@ def test_integers_are_exact(target, kernel, seeds):
                 assert_close(problem(base, src), values)
                 forced.note()
                 check_in_place(problem, base, src, values)
-    assert forced.calls > 0
+    assert forced.calls > 0 or not kernel
 
 
 @pytest.mark.parametrize("width", [1, 8])

@@ -33,7 +33,7 @@ def _device_keys() -> list[str]:
         return ["CPU", "CUDA"]
     if torch.version.cuda is not None and torch.cuda.device_count() > 0:
         warnings.warn("millpond was built without nvcc, so CUDA tensors stay with PyTorch's kernels", stacklevel=5)
-    return ["CPU"]
+    return ["CPU", "MPS"] if torch.backends.mps.is_available() else ["CPU"]
 
 
 def install(families: frozenset[str]) -> contextlib.ExitStack:
@@ -44,15 +44,15 @@ def install(families: frozenset[str]) -> contextlib.ExitStack:
         if families:
             undo.enter_context(_separate_compiled_graphs(families))
         if "pool" in families:
-            register(undo.enter_context(internals.overriding("aten")), routes_pool.ROUTES, keys)
+            register(undo.enter_context(internals.overriding("aten")), "pool", routes_pool.ROUTES, keys)
             for rank in (1, 2, 3):
                 undo.enter_context(patches.patch_lp_pool(rank, device_types))
         if "scatter" in families:
-            register(undo.enter_context(internals.overriding("aten")), routes_scatter.ROUTES, keys)
+            register(undo.enter_context(internals.overriding("aten")), "scatter", routes_scatter.ROUTES, keys)
         if "roi" in families and importlib.util.find_spec("torchvision") is not None:
             importlib.import_module("torchvision")  # Defines the operators.
             library = undo.enter_context(internals.overriding("torchvision"))
-            register(library, routes_roi.ROUTES, keys)
+            register(library, "roi", routes_roi.ROUTES, keys)
             routes_roi.skip_autocast_copy(library, keys)
             undo.enter_context(patches.patch_pyramid(device_types))
             undo.enter_context(patches.patch_deterministic_roi_align(device_types))

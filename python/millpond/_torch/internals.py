@@ -24,7 +24,9 @@ try:
     check = torch._check
     _ = forward_ad._current_level, torch.library.get_kernel, torch.Tensor.__dlpack_c_exchange_api__
 except AttributeError as missing:
-    raise RuntimeError(f"millpond needs torch 2.10 or later, and cannot use torch {torch.__version__}: {missing}") from None
+    raise RuntimeError(
+        f"millpond needs torch 2.10 or later, and cannot use torch {torch.__version__}: {missing}"
+    ) from None
 
 
 def _ordinary_keys() -> int:

@@ -13,6 +13,7 @@ from millpond import _pool
 from millpond._switch import served
 from millpond._torch import internals
 from millpond._torch.pyramid import pyramid_roi_align
+from millpond._torch.runtime import can_serve
 
 _MAX_LEVELS = 8
 
@@ -35,7 +36,7 @@ def _patched(module_name: str, name: str, replacement: Callable[..., Any]) -> It
         setattr(module, name, original)
 
 
-def _serves(tensors: Sequence[Any], device_types: Sequence[str]) -> bool:
+def _serves(family: str, tensors: Sequence[Any], device_types: Sequence[str]) -> bool:
     """Graphs and transforms see the original, whose operators then reach millpond as usual."""
     return (
         not torch.compiler.is_compiling()
@@ -43,6 +44,7 @@ def _serves(tensors: Sequence[Any], device_types: Sequence[str]) -> bool:
         and all(isinstance(each, Tensor) and each.is_floating_point() for each in tensors)
         and internals.are_plain(*tensors)
         and tensors[0].device.type in device_types
+        and can_serve(family, tensors[0])
     )
 
 
@@ -50,7 +52,7 @@ def patch_lp_pool(rank: int, device_types: Sequence[str]) -> contextlib.Abstract
     name = f"lp_pool{rank}d"
 
     def lp_pool(original: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not _serves([input], device_types) or not kwargs.keys().isdisjoint(("padding", "dilation")):
+        if not _serves("pool", [input], device_types) or not kwargs.keys().isdisjoint(("padding", "dilation")):
             return original(input, *args, **kwargs)
         served[name] += 1
         return getattr(_pool, name)(input, *args, **kwargs)
@@ -59,9 +61,11 @@ def patch_lp_pool(rank: int, device_types: Sequence[str]) -> contextlib.Abstract
 
 
 def patch_pyramid(device_types: Sequence[str]) -> contextlib.AbstractContextManager[None]:
-    def pyramid(original: Callable[..., Any], maps: Any, boxes: Any, size: Any, ratio: int, scales: Any, mapper: Any) -> Any:
+    def pyramid(
+        original: Callable[..., Any], maps: Any, boxes: Any, size: Any, ratio: int, scales: Any, mapper: Any
+    ) -> Any:
         fits = mapper is not None and len(maps) == mapper.k_max - mapper.k_min + 1 <= _MAX_LEVELS and mapper.eps == 1e-6
-        if not fits or not _serves([*maps, *boxes], device_types) or len({each.dtype for each in maps}) > 1:
+        if not fits or not _serves("roi", [*maps, *boxes], device_types) or len({each.dtype for each in maps}) > 1:
             return original(maps, boxes, size, ratio, scales, mapper)
         served["multiscale_roi_align"] += 1
         return pyramid_roi_align(maps, boxes, size, ratio, scales, mapper.s0, mapper.lvl0)
@@ -71,6 +75,7 @@ def patch_pyramid(device_types: Sequence[str]) -> contextlib.AbstractContextMana
 
 def patch_deterministic_roi_align(device_types: Sequence[str]) -> contextlib.AbstractContextManager[None]:
     def roi_align(original: Callable[..., Any], input: Tensor, *args: Any) -> Any:
-        return (torch.ops.torchvision.roi_align if input.device.type in device_types else original)(input, *args)
+        ours = input.device.type in device_types and can_serve("roi", input)
+        return (torch.ops.torchvision.roi_align if ours else original)(input, *args)
 
     return _patched(*internals.DETERMINISTIC_ROI_ALIGN, roi_align)

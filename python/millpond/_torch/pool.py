@@ -10,10 +10,11 @@ from torch import Tensor
 from millpond import _core
 from millpond._torch import internals, pool_shapes
 from millpond._torch.primitive import absent, batch_first, is_present, needs_gradient, primitive
-from millpond._torch.runtime import runtime_for
+from millpond._torch.runtime import runtimes_of
 from millpond._torch.scatter import scatter_sum
 from millpond._windows import Windows, keeps_layout, per_axis
 
+runtime_for = runtimes_of("pool")
 _WINDOWS = (
     "int rank, str rule, SymInt[] kernel_size, SymInt[] stride, SymInt[] padding, SymInt[] dilation, "
     "SymInt[] output_size, bool ceil_mode"
@@ -281,9 +282,13 @@ def max_unpool(input: Tensor, indices: Tensor, size: Sequence[int]) -> Any:
 _DIVISOR = "bool count_include_pad, int? divisor_override"
 _INPUT = "SymInt[] shape, bool channels_last"
 _max_pool = primitive(MaxPool, f"max_pool(Tensor input, Tensor? samples, str record, {_WINDOWS}) -> (Tensor, Tensor)")
-max_pool_backward = primitive(MaxPoolBackward, f"max_pool_backward(Tensor grad, Tensor at, {_INPUT}, {_WINDOWS}) -> Tensor")
+max_pool_backward = primitive(
+    MaxPoolBackward, f"max_pool_backward(Tensor grad, Tensor at, {_INPUT}, {_WINDOWS}) -> Tensor"
+)
 _max_pool_select = primitive(MaxPoolSelect, f"max_pool_select(Tensor input, Tensor at, {_WINDOWS}) -> Tensor")
 avg_pool = primitive(AvgPool, f"avg_pool(Tensor input, {_DIVISOR}, {_WINDOWS}) -> Tensor")
-avg_pool_backward = primitive(AvgPoolBackward, f"avg_pool_backward(Tensor grad, {_DIVISOR}, {_INPUT}, {_WINDOWS}) -> Tensor")
+avg_pool_backward = primitive(
+    AvgPoolBackward, f"avg_pool_backward(Tensor grad, {_DIVISOR}, {_INPUT}, {_WINDOWS}) -> Tensor"
+)
 lp_pool = primitive(LpPool, f"lp_pool(Tensor input, float norm, {_WINDOWS}) -> Tensor")
 _max_unpool = primitive(MaxUnpool, "max_unpool(Tensor input, Tensor indices, SymInt[] size, bool backward) -> Tensor")

@@ -13,7 +13,9 @@ from millpond._windows import per_axis
 _PLACES_IN_BYTE = 256
 
 
-def empty_in_layout(like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:
+def empty_in_layout(
+    like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
+) -> Tensor:
     order = [0, *range(2, len(shape)), 1] if channels_last else list(range(len(shape)))
     return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
 
@@ -27,7 +29,9 @@ def _sliding_length(length: int, kernel: int, stride: int, pads: Sequence[int], 
 
 def output_shape(shape: Sequence[int], windows: Sequence[Any]) -> list[int]:
     rank, rule, kernel_size, stride, padding, dilation, output_size, ceil_mode = windows
-    internals.check(len(shape) in (rank + 1, rank + 2), lambda: f"pooling: input must have {rank + 1} or {rank + 2} axes")
+    internals.check(
+        len(shape) in (rank + 1, rank + 2), lambda: f"pooling: input must have {rank + 1} or {rank + 2} axes"
+    )
     leading, lengths = list(shape[:-rank]), shape[-rank:]
     if rule in ("adaptive", "fractional"):
         return leading + list(per_axis(output_size, rank))

@@ -67,7 +67,9 @@ def _functions(name: str, rules: Any, operator: Callable[..., Any]) -> tuple[Any
 
     return (
         function(forward=lean_forward, backward=backward),
-        function(forward=lambda *args: _as_outputs(operator(*args)), setup_context=setup_context, backward=backward, jvp=jvp),
+        function(
+            forward=lambda *args: _as_outputs(operator(*args)), setup_context=setup_context, backward=backward, jvp=jvp
+        ),
     )
 
 
@@ -119,7 +121,6 @@ def primitive(rules: Any, schema: str, listed_from: int | None = None) -> Callab
         return general.apply(*args) if internals.transforms_are_active() else overload(*nested(args))
 
     return call
-
 
 
 def absent(like: Tensor) -> Tensor:

@@ -22,7 +22,15 @@ def pyramid_roi_align(
     """Levels are numbered by their scale: level k has 2 ** -k pixels per image pixel."""
     finest, coarsest = (int(-math.log2(scale)) for scale in (scales[0], scales[-1]))
     count = max(coarsest - finest + 1, 1)  # As in torchvision, maps beyond the range of levels get no box.
-    how = ("roi_align", list(scales[:count]), sampling_ratio, False, False, float(canonical_size), canonical_level - finest)
+    how = (
+        "roi_align",
+        list(scales[:count]),
+        sampling_ratio,
+        False,
+        False,
+        float(canonical_size),
+        canonical_level - finest,
+    )
     output: Tensor = pool_boxes(maps[:count], boxes, output_size, how)
     return output
 
@@ -47,7 +55,9 @@ class MultiScaleRoIAlign(torch.nn.Module):
         self.canonical_level = canonical_level
         self.scales: list[float] | None = None
 
-    def forward(self, x: Mapping[str, Tensor], boxes: Sequence[Tensor], image_shapes: Sequence[Sequence[int]]) -> Tensor:
+    def forward(
+        self, x: Mapping[str, Tensor], boxes: Sequence[Tensor], image_shapes: Sequence[Sequence[int]]
+    ) -> Tensor:
         """`x` holds the maps, finest first; `boxes` one [L, 4] tensor per image; `image_shapes` each (height, width)."""
         maps = [value for name, value in x.items() if name in self.featmap_names]
         if not maps or not image_shapes:
@@ -63,4 +73,6 @@ class MultiScaleRoIAlign(torch.nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"featmap_names={self.featmap_names}, output_size={self.output_size}, sampling_ratio={self.sampling_ratio}"
+        return (
+            f"featmap_names={self.featmap_names}, output_size={self.output_size}, sampling_ratio={self.sampling_ratio}"
+        )

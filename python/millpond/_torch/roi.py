@@ -11,8 +11,9 @@ from millpond._roi import RoiOptions
 from millpond._torch import internals
 from millpond._torch.pool_shapes import empty_in_layout
 from millpond._torch.primitive import absent, is_present, needs_gradient, primitive
-from millpond._torch.runtime import runtime_for
+from millpond._torch.runtime import runtimes_of
 
+runtime_for = runtimes_of("roi")
 _OPTIONS = "str method, float[] scales, int sampling_ratio, bool aligned, bool clockwise, float canonical, int level"
 _OPTION_COUNT = 7
 _HAS_WINNERS = ("roi_pool", "roi_align_max")
@@ -73,7 +74,9 @@ class RoiForward:
     @staticmethod
     def jvp(ctx: Any, saved: Sequence[Tensor], *tangents: Tensor) -> tuple[Tensor, None]:
         if ctx.how[0] in _HAS_WINNERS:
-            raise NotImplementedError(f"{ctx.how[0]}: forward-mode derivatives are only defined for the averaging methods")
+            raise NotImplementedError(
+                f"{ctx.how[0]}: forward-mode derivatives are only defined for the averaging methods"
+            )
         return _roi_forward(saved[0], ctx.size, False, *ctx.how, *tangents[3 + _OPTION_COUNT :])[0], None
 
     @staticmethod
@@ -86,7 +89,9 @@ class RoiBackward:
     """`shapes` holds those of all levels, end to end."""
 
     @staticmethod
-    def compute(grad: Tensor, boxes: Tensor, winners: Tensor | None, shapes: Any, last: bool, *how: Any) -> list[Tensor]:
+    def compute(
+        grad: Tensor, boxes: Tensor, winners: Tensor | None, shapes: Any, last: bool, *how: Any
+    ) -> list[Tensor]:
         return _core.roi_backward(runtime_for(grad), grad, boxes, winners, _split(shapes, grad.ndim), last, how)
 
     @staticmethod

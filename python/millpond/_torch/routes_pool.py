@@ -32,7 +32,9 @@ def _backward(name: str, serve: Callable[..., Any]) -> Iterator[Route]:
 
 def _max_routes(rank: int) -> Iterator[Route]:
     def sliding(with_indices: bool) -> Callable[..., Any]:
-        def serve(x: Tensor, kernel: _Ints, stride: _Ints = (), pad: _Ints = (), step: _Ints = (), ceil: bool = False) -> Any:
+        def serve(
+            x: Tensor, kernel: _Ints, stride: _Ints = (), pad: _Ints = (), step: _Ints = (), ceil: bool = False
+        ) -> Any:
             return pool.max_pool(x, None, with_indices, (rank, "sliding", kernel, stride, pad, step, (), ceil))
 
         return serve
@@ -82,7 +84,9 @@ def _average_routes(rank: int) -> Iterator[Route]:
     ) -> Any:
         return pool.avg_pool(x, count_include_pad, divisor, rank, "sliding", kernel, stride, padding, (), (), ceil_mode)
 
-    def sliding_backward(grad: Tensor, x: Tensor, kernel: _Ints, stride: _Ints, pad: _Ints, ceil: bool, *divisor: Any) -> Any:
+    def sliding_backward(
+        grad: Tensor, x: Tensor, kernel: _Ints, stride: _Ints, pad: _Ints, ceil: bool, *divisor: Any
+    ) -> Any:
         windows = (rank, "sliding", kernel, stride, pad, (), (), ceil)
         return pool.avg_pool_backward(grad, *divisor, *_describe(x, windows, False), *windows)
 

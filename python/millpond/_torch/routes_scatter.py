@@ -47,7 +47,9 @@ def _legacy_options(dim: int, reduce: str) -> ScatterOptions:
 
 
 def _by_value(self: Tensor, index: Tensor, value: float, *rest: Any) -> Any:
-    return by_element(self, index, torch.full((), value, dtype=self.dtype, device=self.device).expand(index.shape), *rest)
+    return by_element(
+        self, index, torch.full((), value, dtype=self.dtype, device=self.device).expand(index.shape), *rest
+    )
 
 
 def _routes() -> Iterator[Route]:
@@ -58,7 +60,9 @@ def _routes() -> Iterator[Route]:
         ("scatter_add", "scatter_add_", "scatter_add.out"), by_element, lambda dim: ("scatter_add", dim, "sum", True, 1)
     )
     yield from _overloads(
-        ("index_add", "index_add_", "index_add.out"), by_vector, lambda dim, alpha=1: ("index_add", dim, "sum", True, alpha)
+        ("index_add", "index_add_", "index_add.out"),
+        by_vector,
+        lambda dim, alpha=1: ("index_add", dim, "sum", True, alpha),
     )
     yield from _overloads(
         ("scatter_reduce.two", "scatter_reduce_.two", "scatter_reduce.two_out"), by_element, reduction("scatter_reduce")

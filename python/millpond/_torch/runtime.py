@@ -1,12 +1,17 @@
-"""What PyTorch lends to the core: its allocator and its threads."""
+"""What PyTorch lends to the core: its allocator, its threads and its Metal device."""
 
 import ctypes
+import functools
 import pathlib
+import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from millpond import _core
+from millpond._errors import device_checks
+from millpond._torch import metal, self_test
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _DTYPE_BY_NAME = {name: getattr(torch, name) for name in _NAMES}
@@ -26,8 +31,53 @@ def _parallel_for() -> int:
     return 0
 
 
-_NATIVE = _core.Runtime(empty, None, _parallel_for())
+NATIVE = _core.Runtime(empty, None, _parallel_for())
 
 
-def runtime_for(tensor: Tensor) -> _core.Runtime:
-    return _NATIVE
+class GuardedMetal:
+    """A Metal device whose kernels must pass a self-test, family by family, before a user gets a result from them."""
+
+    def __init__(self, device: metal.Device, allocate: Callable[..., Tensor] = empty) -> None:
+        self.device = device
+        self.runtime = _core.Runtime(allocate, device.begin_call, 0)
+        self._faults: dict[str, str | None] = {}
+
+    def fault_in(self, family: str) -> str | None:
+        if family not in self._faults:
+            self._faults[family] = self_test.find_fault(family, self.device.name, self.runtime, NATIVE)
+        return self._faults[family]
+
+
+def is_metal(tensor: Tensor) -> bool:
+    return tensor.is_mps
+
+
+@functools.cache
+def guarded_metal() -> GuardedMetal:
+    device = metal.Device("mps", torch.mps.compile_shader)
+    device_checks.append(device.check_errors)
+    return GuardedMetal(device)
+
+
+def can_serve(family: str, tensor: Tensor) -> bool:
+    """For the drop-in, which leaves a family that fails its self-test to stock."""
+    if not is_metal(tensor) or (fault := guarded_metal().fault_in(family)) is None:
+        return True
+    _warn_once(f"millpond's {family} kernels failed their self-test on Metal, and are left to PyTorch: {fault}")
+    return False
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def runtimes_of(family: str) -> Callable[[Tensor], _core.Runtime]:
+    def runtime_for(tensor: Tensor) -> _core.Runtime:
+        if not is_metal(tensor):
+            return NATIVE
+        if (fault := guarded_metal().fault_in(family)) is not None:
+            raise RuntimeError(f"millpond's {family} kernels failed their self-test on Metal: {fault}")
+        return guarded_metal().runtime
+
+    return runtime_for

@@ -12,8 +12,9 @@ from torch import Tensor
 from millpond import _core
 from millpond._scatter import along
 from millpond._torch.primitive import absent, batch_first, primitive
-from millpond._torch.runtime import runtime_for
+from millpond._torch.runtime import runtimes_of
 
+runtime_for = runtimes_of("scatter")
 TAKES_FIRST = ("first_max", "first_min")
 _Saved = Sequence[Any]
 
@@ -94,7 +95,11 @@ def gradients(ctx: Any, grad: Tensor, index: Tensor, winners: Tensor, saved: _Sa
     if tuple(ctx.how[2:]) == ("sum", True, 1):
         return grad, None, gather(grad, index, ctx.src_shape, ctx.how[1], None)
     slopes = Slopes(ctx, grad, index, winners, saved)
-    return (grad * slopes.of_self).to(grad.dtype), None, (slopes.spread(grad.to(slopes.dtype)) * slopes.of_src).to(grad.dtype)
+    return (
+        (grad * slopes.of_self).to(grad.dtype),
+        None,
+        (slopes.spread(grad.to(slopes.dtype)) * slopes.of_src).to(grad.dtype),
+    )
 
 
 class ScatterReduce:
@@ -102,7 +107,9 @@ class ScatterReduce:
 
     @staticmethod
     def compute(self: Tensor, index: Tensor, src: Tensor, plan: Tensor | None, *how: Any) -> tuple[Tensor, Any]:
-        out, record, _ = _core.scatter_reduce(runtime_for(self), self, index, src, None, plan, how[2] in TAKES_FIRST, how)
+        out, record, _ = _core.scatter_reduce(
+            runtime_for(self), self, index, src, None, plan, how[2] in TAKES_FIRST, how
+        )
         return out, winners_in(record, out, how[2])
 
     @staticmethod
@@ -127,7 +134,9 @@ class ScatterReduce:
         return tangent.to(of_src.dtype), None
 
     @staticmethod
-    def vmap(size: int, dims: Any, self: Tensor, index: Tensor, src: Tensor, plan: Any, name: str, dim: int, *rest: Any) -> Any:
+    def vmap(
+        size: int, dims: Any, self: Tensor, index: Tensor, src: Tensor, plan: Any, name: str, dim: int, *rest: Any
+    ) -> Any:
         self, index, src = (batch_first(*each, size) for each in zip((self, index, src), dims, strict=False))
         return scatter_reduce(self, index, src, None, name, dim + 1, *rest)
 
@@ -166,7 +175,9 @@ class Gather:
 
     @staticmethod
     def vmap(size: int, dims: Any, input: Tensor, index: Tensor, shape: Sequence[int], dim: int, plan: Any) -> Any:
-        return gather(batch_first(input, dims[0], size), batch_first(index, dims[1], size), [size, *shape], dim + 1, None)
+        return gather(
+            batch_first(input, dims[0], size), batch_first(index, dims[1], size), [size, *shape], dim + 1, None
+        )
 
 
 scatter_reduce = primitive(

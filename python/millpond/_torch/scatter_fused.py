@@ -9,8 +9,7 @@ from millpond import _core
 from millpond._scatter import ScatterOptions
 from millpond._torch import internals
 from millpond._torch.primitive import needs_gradient
-from millpond._torch.runtime import runtime_for
-from millpond._torch.scatter import TAKES_FIRST, gradients, saved_for, scatter_reduce, winners_in
+from millpond._torch.scatter import TAKES_FIRST, gather, gradients, runtime_for, saved_for, scatter_reduce, winners_in
 
 
 class FusedScatter(torch.autograd.Function):
@@ -44,6 +43,35 @@ class FusedScatter(torch.autograd.Function):
         passes_through = ctx.how[2] == "sum" and ctx.how[3]
         of_self = None if not ctx.needs_input_grad[0] else grad if passes_through else gradient(True)
         return of_self, None, gradient(False) if ctx.needs_input_grad[2] else None, None, None, None
+
+
+class FusedSoftmax(torch.autograd.Function):
+    """The softmax of each group is the gradient of its logsumexp, so it takes the same two kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, zeros: Tensor, index: Tensor, src: Tensor, dim: int, plan: Tensor | None) -> Any:
+        runtime, how = runtime_for(src), ("scatter_softmax", dim, "logsumexp", False, 1)
+        _, record, plan = _core.scatter_reduce(runtime, zeros, index, src, None, plan, True, how)
+        ones = src.new_ones(()).expand(zeros.shape)
+        output = _core.scatter_backward(runtime, ones, index, src.shape, plan, (record, src, None, None), False, how)
+        ctx.dim = dim
+        ctx.save_for_backward(zeros, index, plan, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        zeros, index, plan, output = ctx.saved_tensors
+        wide = output.to(torch.promote_types(output.dtype, torch.float32))
+        weighted = wide * grad
+        base = wide.new_zeros(()).expand(zeros.shape)
+        totals = scatter_reduce(base, index, weighted, plan, "scatter_softmax", ctx.dim, "sum", True, 1)[0]
+        return (
+            None,
+            None,
+            (weighted - wide * gather(totals, index, wide.shape, ctx.dim, plan)).to(grad.dtype),
+            None,
+            None,
+        )
 
 
 def _prepare_out(name: str, out: Tensor, shape: torch.Size, in_place: bool, *inputs: Tensor) -> None:

@@ -29,8 +29,8 @@ static_assert(sizeof(Long) == 8, "millpond needs a 64-bit long");
 #ifdef __METAL_VERSION__
 using metal::ceil;
 using metal::cos;
-using metal::floor;
 using metal::exp;
+using metal::floor;
 using metal::log;
 using metal::log2;
 using metal::pow;
@@ -45,8 +45,8 @@ MP_FN To bit_cast(From value) {
 #else
 using std::ceil;
 using std::cos;
-using std::floor;
 using std::exp;
+using std::floor;
 using std::log;
 using std::log2;
 using std::pow;

@@ -12,6 +12,8 @@ constexpr Rule<Problem> kRules[] = {
 
 }  // namespace
 
-void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) { choose_and_run(kRules, context, problem); }
+void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
+  choose_and_run(kRules, context, problem);
+}
 
 }  // namespace millpond::pool

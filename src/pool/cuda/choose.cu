@@ -18,26 +18,53 @@ bool windows_need_teams(const Problem& problem) {
   const Long volume = kernel_volume(problem);
   const bool planar = p.channels == 1 || p.input.c > p.input.x;
   const Long threads = problem.outputs() / (planar ? 4 : 8);
-  return volume > 1024 || (volume >= 32 && (threads < cuda::kBusyThreads / 2 || (planar && p.x.length >= 7 * p.x.outputs)));
+  return volume > 1024 ||
+         (volume >= 32 && (threads < cuda::kBusyThreads / 2 || (planar && p.x.length >= 7 * p.x.outputs)));
 }
 
+template <const Bodies& kBodies>
+constexpr Rule<Problem> direct_rule(const char* kernel, const char* reason) {
+  return {kernel, [](const Problem& problem) { return kBodies.applies(problem); }, always,
+          [](const Context& context, const Problem& problem) { kBodies.run_direct(context, problem); }, reason};
+}
+
+// Staging only pays if it gives a block's threads enough to do, and does not copy each slice for several depths.
+template <const Bodies& kBodies>
+constexpr Rule<Problem> staged_rule(const char* kernel) {
+  return {kernel, [](const Problem& problem) { return kBodies.applies(problem) && kBodies.staged_sites(problem) > 0; },
+          [](const Problem& problem) {
+            const Params& p = problem.params;
+            return kBodies.staged_sites(problem) >= 48 && p.z.taps <= p.z.stride && p.placement == kSliding;
+          },
+          [](const Context& context, const Problem& problem) { kBodies.run_staged(context, problem); },
+          "planar rows move as vectors through shared memory"};
+}
+
+constexpr Rule<Problem> kLines = {"lines", lines_applies, overlaps_widely, run_lines,
+                                  "neighbouring windows share their work"};
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
 
 constexpr Rule<Problem> kForward[] = {
-    {"small", small_forward_applies, always, run_small_forward, "window sizes are constants"},
+    staged_rule<kSmallForward>("small_staged"),
+    direct_rule<kSmallForward>("small", "window sizes are constants"),
+    kLines,
     {"separable", separable_applies, overlaps_widely, run_separable, "neighbouring windows share their work"},
     {"teams", teams_applies, windows_need_teams, run_teams, "several threads share each large window"},
-    {"any", any_forward_applies, always, run_any_forward, "several channels share the window arithmetic"},
+    staged_rule<kAnyForward>("any_staged"),
+    direct_rule<kAnyForward>("any", "several channels share the window arithmetic"),
     kPortable,
 };
 
 constexpr Rule<Problem> kBackward[] = {
-    {"small", small_backward_applies, always, run_small_backward, "window sizes are constants"},
+    staged_rule<kSmallBackward>("small_staged"),
+    direct_rule<kSmallBackward>("small", "window sizes are constants"),
+    kLines,
     {"teams", runs_backward_applies, always, run_runs_backward, "each vector of the gradient has one window"},
     {"separable", separable_applies, overlaps_widely, run_separable, "neighbouring windows share their work"},
     {"separable", separable_max_backward_applies, overlaps_widely, run_separable_max_backward,
      "two steps per element, whatever the window"},
-    {"any", always, always, run_any_backward, "several channels share the window arithmetic"},
+    staged_rule<kAnyBackward>("any_staged"),
+    direct_rule<kAnyBackward>("any", "several channels share the window arithmetic"),
     kPortable,
 };
 

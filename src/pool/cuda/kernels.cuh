@@ -6,11 +6,20 @@
 
 namespace millpond::pool {
 
-// small_forward.cu, small_backward.cu
-bool small_forward_applies(const Problem& problem);
-void run_small_forward(const Context& context, const Problem& problem);
-bool small_backward_applies(const Problem& problem);
-void run_small_backward(const Context& context, const Problem& problem);
+// A kernel that runs on the tensors where they lie (direct.cuh), or through shared memory (staged.cuh).
+struct Bodies {
+  bool (*applies)(const Problem&);
+  void (*run_direct)(const Context&, const Problem&);
+  int (*staged_sites)(const Problem&);  // Per block, or 0 if the problem cannot be staged.
+  void (*run_staged)(const Context&, const Problem&);
+};
+
+// Each in the file of its name.
+extern const Bodies kSmallForward, kSmallBackward, kAnyForward, kAnyBackward;
+
+// lines.cu
+bool lines_applies(const Problem& problem);
+void run_lines(const Context& context, const Problem& problem);
 
 // separable.cu, separable_max_backward.cu
 bool separable_applies(const Problem& problem);
@@ -26,11 +35,6 @@ void run_teams(const Context& context, const Problem& problem);
 bool runs_backward_applies(const Problem& problem);
 void run_runs_backward(const Context& context, const Problem& problem);
 bool windows_are_runs(const Problem& problem);
-
-// any_forward.cu, any_backward.cu
-bool any_forward_applies(const Problem& problem);
-void run_any_forward(const Context& context, const Problem& problem);
-void run_any_backward(const Context& context, const Problem& problem);
 
 // unpool.cu
 void run_unpool(const Context& context, const Problem& problem);

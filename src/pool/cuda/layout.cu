@@ -22,13 +22,14 @@ bool strides_fit(Five shape, Five strides) {
 
 Axis<int> narrowed(Axis<Long> axis) {
   const auto as_int = [](Long value) { return static_cast<int>(value); };
-  return {as_int(axis.length),   as_int(axis.outputs), as_int(axis.kernel), as_int(axis.stride),
+  return {as_int(axis.length),   as_int(axis.outputs), as_int(axis.taps), as_int(axis.stride),
           as_int(axis.dilation), as_int(axis.before),  as_int(axis.after)};
 }
 
 Strides narrowed(Five shape, Five strides) {
   const auto used = [](Long length, Long stride) { return length > 1 ? static_cast<int>(stride) : 0; };
-  return {used(shape.n, strides.n), static_cast<int>(strides.c), used(shape.z, strides.z), used(shape.y, strides.y), used(shape.x, strides.x)};
+  return {used(shape.n, strides.n), static_cast<int>(strides.c), used(shape.z, strides.z), used(shape.y, strides.y),
+          used(shape.x, strides.x)};
 }
 
 }  // namespace
@@ -50,37 +51,46 @@ bool output_is_packed(const Problem& problem) {
 bool fits_32_bits(const Problem& problem) {
   const Params& p = problem.params;
   for (const Axis<Long>& axis : {p.z, p.y, p.x}) {
-    if (axis.length + axis.before + axis.after + axis.stride + axis.kernel * axis.dilation > kMaxCoordinate) return false;
+    if (axis.length + axis.before + axis.after + axis.stride + axis.taps * axis.dilation > kMaxCoordinate) return false;
     if (p.placement != kSliding && (axis.length + 16) * (axis.outputs + 1) > kMaxCoordinate) return false;
   }
   const Long pixels = greater(input_plane(&p), output_plane(&p));
   return problem.outputs() > 0 && pixels < kMaxCoordinate && p.batch * p.channels < kMaxCoordinate &&
          p.batch * ceil_div<Long>(p.channels, 2) * pixels < kMaxInt - kMaxCoordinate / 2 &&
-         strides_fit(problem.input_shape(), p.input) &&
-         strides_fit(problem.output_shape(), p.output) &&
+         strides_fit(problem.input_shape(), p.input) && strides_fit(problem.output_shape(), p.output) &&
          strides_fit(problem.output_shape(), p.positions);
 }
 
 bool pads_less_than_kernel(const Params& params) {
   for (const Axis<Long>& axis : {params.z, params.y, params.x}) {
-    if (axis.dilation != 1 || axis.before >= axis.kernel || axis.after >= axis.kernel) return false;
+    if (axis.dilation != 1 || axis.before >= axis.taps || axis.after >= axis.taps) return false;
   }
   return params.placement == kSliding;
 }
 
 Long kernel_volume(const Problem& problem) {
   const Params& p = problem.params;
-  return lesser(lesser(p.z.kernel * p.y.kernel, kMaxInt) * p.x.kernel, kMaxInt);
+  return lesser(lesser(p.z.taps * p.y.taps, kMaxInt) * p.x.taps, kMaxInt);
+}
+
+Geometry geometry_of(const Problem& problem) {
+  const Params& p = problem.params;
+  return {p.placement,   p.recorded, narrowed(p.z),     narrowed(p.y),
+          narrowed(p.x), p.divisor,  Divider(p.x.taps), Divider(p.y.taps)};
 }
 
 Layout layout_of(const Problem& problem, int lanes, bool adjacent) {
   const Params& p = problem.params;
-  Layout layout{p.placement, p.recorded, narrowed(p.z), narrowed(p.y), narrowed(p.x), p.divisor};
+  Layout layout{geometry_of(problem)};
   layout.input = narrowed(problem.input_shape(), p.input);
   layout.output = narrowed(problem.output_shape(), p.output);
   layout.positions = narrowed(problem.output_shape(), p.positions);
   layout.channels_first = adjacent || (p.channels > 1 && p.input.c < p.input.x);
   layout.packed_output = output_is_packed(problem);
+  const Strides& s = layout.input;
+  layout.paired_input =
+      s.x == 1 && (layout.x.length | s.n | s.c | s.z | s.y) % 2 == 0 &&
+      cuda::is_aligned(problem.writes_input_side() ? problem.result : problem.source, 2 * size_of(problem.dtype));
 
   // Planar images are one long row of channels, which fills the lanes however few each image has.
   const auto continues = [&](Five strides) { return strides.n == strides.c * p.channels; };
@@ -92,8 +102,6 @@ Layout layout_of(const Problem& problem, int lanes, bool adjacent) {
   const bool dealt = layout.channels_first && !adjacent;
   layout.group_step = dealt ? 1 : lanes;
   layout.lane_step = dealt ? layout.groups.divisor : 1;
-  layout.kernel_x = Divider(p.x.kernel);
-  layout.kernel_y = Divider(p.y.kernel);
   return layout;
 }
 

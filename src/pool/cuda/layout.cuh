@@ -24,18 +24,28 @@ struct Strides {
   __device__ int at(int depth, int row, int column) const { return depth * z + row * y + column * x; }
 };
 
-struct Layout {
+struct Geometry {
   int placement, recorded;
   Axis<int> z, y, x;
   Divisor divisor;
+  Divider kernel_x, kernel_y;
+};
+
+// Lets the compiler fold the window arithmetic.
+__device__ inline Axis<int> undilated(Axis<int> axis) {
+  axis.dilation = 1;
+  return axis;
+}
+
+struct Layout : Geometry {
   Strides input, output, positions;
   Long batch;
   int channels;
   int group_step, lane_step;  // Lane v of group g is channel g * group_step + v * lane_step.
   bool channels_first;        // Neighbouring threads take neighbouring groups, not columns.
   bool packed_output;         // Adjacent lanes are adjacent in the output and the positions too.
+  bool paired_input;          // Columns 2i and 2i + 1 of the input are adjacent and aligned.
   Divider groups;
-  Divider kernel_x, kernel_y;
 };
 
 // Whether each tensor's channels are adjacent and come in whole, aligned vectors.
@@ -47,12 +57,14 @@ bool fits_32_bits(const Problem& problem);
 bool pads_less_than_kernel(const Params& params);
 Long kernel_volume(const Problem& problem);
 
+Geometry geometry_of(const Problem& problem);
 Layout layout_of(const Problem& problem, int lanes, bool adjacent);
 
 // A thread's lanes are one 16-byte vector of adjacent channels, or four channels with any strides.
 template <class T, bool kIsAdjacent>
 struct Lanes {
   static constexpr bool kAdjacent = kIsAdjacent;
+  static constexpr bool kStaged = false;
   static constexpr int kCount = kAdjacent ? cuda::kVectorLength<T> : 4;
 
   int image, first, step, limit;
@@ -73,7 +85,8 @@ struct LanePointers {
   Element* lane[L::kAdjacent ? 1 : V];
   bool real[V];
 
-  __device__ LanePointers(Element* data, const Strides& strides, const L& lanes) {
+  template <class S>
+  __device__ LanePointers(Element* data, const S& strides, const L& lanes) {
 #pragma unroll
     for (int v = 0; v < V; ++v) {
       if (!L::kAdjacent || v == 0) lane[v] = strides.channel(data, lanes.image, lanes.channel(v));
@@ -81,7 +94,9 @@ struct LanePointers {
     }
   }
 
-  __device__ Element* at(int v, int offset) const { return cuda::advanced(lane[v], offset); }
+  __device__ Element* at(int v, int offset) const {
+    return L::kStaged ? lane[v] + offset : cuda::advanced(lane[v], offset);
+  }
 
   __device__ Pack<T, V> load(int offset) const {
     if constexpr (L::kAdjacent) {
@@ -153,6 +168,7 @@ struct Sites {
 struct Site {
   int image, group, z, y, x;
 
+  Site() = default;
   __device__ Site(const Layout& layout, const Sites& sites, int number) {
     if (layout.channels_first) group = layout.groups.peel(number);
     x = sites.columns.peel(number);

@@ -11,21 +11,30 @@
 namespace millpond::pool {
 
 // Good to one unit in the last place of a float, and exact for powers of two.
+__device__ inline float reciprocal(float value) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+__device__ inline double reciprocal(double value) { return 1 / value; }
+
+// One step of refinement makes a product with the reciprocal as good as a division, at a third of the cost.
 template <class Real>
-__device__ Real reciprocal(Real value) {
-  if constexpr (sizeof(Real) == sizeof(float)) return __fdividef(1.f, value);
-  return 1 / value;
+__device__ Real quotient(Real sum, Real divisor, Real inverse) {
+  const Real rough = sum * inverse;
+  return isfinite(rough) ? fma(fma(-rough, divisor, sum), inverse, rough) : rough;
 }
 
 struct OutputWindows {
   Window<int> z, y, x;
 };
 
-__device__ inline Long index_of_place(const Layout& layout, const OutputWindows& w, int place) {
+__device__ inline Long index_of_place(const Geometry& layout, const OutputWindows& w, int place) {
   const int x = w.x.origin + layout.kernel_x.peel(place) * layout.x.dilation;
   const int y = w.y.origin + layout.kernel_y.peel(place) * layout.y.dilation;
   const int z = w.z.origin + place * layout.z.dilation;
-  const bool is_empty = w.z.real.begin >= w.z.real.end || w.y.real.begin >= w.y.real.end || w.x.real.begin >= w.x.real.end;
+  const bool is_empty =
+      w.z.real.begin >= w.z.real.end || w.y.real.begin >= w.y.real.end || w.x.real.begin >= w.x.real.end;
   return is_empty ? -1 : (z * layout.y.length + y) * layout.x.length + x;
 }
 
@@ -35,6 +44,7 @@ struct Sum {
   using Untracked = Sum;
   static constexpr int V = L::kCount;
   static constexpr bool kIsMax = false;
+  static constexpr bool kHasPlaces = false;
   Pack<Wide<T>, V> sum;
 
   __device__ static Sum none(int /*place*/) { return {}; }
@@ -52,6 +62,7 @@ struct Sum {
     for (int v = 0; v < V; ++v) sum[v] *= factor;
   }
 
+  template <class Layout>
   __device__ void finish(const Layout& layout, const Buffers<T>& buffers, const L& lanes, const OutputWindows& w, int z,
                          int y, int x) {
     const auto divisor = divisor_of<Wide<T>>(layout.divisor, w.z, w.y, w.x);
@@ -59,7 +70,7 @@ struct Sum {
       scale(reciprocal(divisor));  // Its error is lost in the rounding to 16 bits.
     } else {
 #pragma unroll
-      for (int v = 0; v < V; ++v) sum[v] /= divisor;
+      for (int v = 0; v < V; ++v) sum[v] = quotient(sum[v], divisor, reciprocal(divisor));
     }
     LanePointers<T, L>(buffers.result, layout.output, lanes)
         .store(layout.output.at(z, y, x), cuda::narrow_pack<T>(sum), layout.packed_output, layout.output.c);
@@ -80,6 +91,7 @@ struct Largest : Places<kTracks ? L::kCount / (sizeof(Element) == 2 ? 2 : 1) : 0
   using Untracked = Largest<T, L, false>;
   static constexpr int V = L::kCount;
   static constexpr bool kIsMax = true;
+  static constexpr bool kHasPlaces = kTracks;
   static constexpr bool kPaired = sizeof(T) == 2;
   static constexpr int kRegisters = kPaired ? V / 2 : V;
   static constexpr unsigned kEachLane = kPaired ? 0x10001 : 1;
@@ -119,7 +131,8 @@ struct Largest : Places<kTracks ? L::kCount / (sizeof(Element) == 2 ? 2 : 1) : 0
       if constexpr (kPaired) {
         const unsigned mask = takeover_mask(later.best[r], best[r]);
         best[r] = (later.best[r] & mask) | (best[r] & ~mask);
-        if constexpr (kTracks) this->places[r] = ((later.places[r] + shift * kEachLane) & mask) | (this->places[r] & ~mask);
+        if constexpr (kTracks)
+          this->places[r] = ((later.places[r] + shift * kEachLane) & mask) | (this->places[r] & ~mask);
       } else {
         const bool takes = later.best[r] > best[r] || isnan(later.best[r]);
         best[r] = takes ? later.best[r] : best[r];
@@ -152,6 +165,7 @@ struct Largest : Places<kTracks ? L::kCount / (sizeof(Element) == 2 ? 2 : 1) : 0
     }
   }
 
+  template <class Layout>
   __device__ void finish(const Layout& layout, const Buffers<T>& buffers, const L& lanes, const OutputWindows& w, int z,
                          int y, int x) const {
     LanePointers<T, L>(buffers.result, layout.output, lanes)
@@ -174,15 +188,12 @@ struct Largest : Places<kTracks ? L::kCount / (sizeof(Element) == 2 ? 2 : 1) : 0
 
 inline constexpr Long kMostTrackedPlaces = 1 << 16;
 
-// Calls `visit(Reducer*, Lanes*)` with null pointers of the types that suit the problem.
-template <class T, class Visit>
+// Calls `visit` with a null pointer to the reducer that suits the problem.
+template <class T, class L, class Visit>
 void with_reducer(const Problem& problem, Visit&& visit) {
-  with_lanes<T>(problem, [&](auto* lanes) {
-    using L = std::remove_pointer_t<decltype(lanes)>;
-    if (problem.operation != Operation::kMax) return visit(static_cast<Sum<T, L>*>(nullptr), lanes);
-    if (problem.params.recorded == kNoPositions) return visit(static_cast<Largest<T, L, false>*>(nullptr), lanes);
-    visit(static_cast<Largest<T, L, true>*>(nullptr), lanes);
-  });
+  if (problem.operation != Operation::kMax) return visit(static_cast<Sum<T, L>*>(nullptr));
+  if (problem.params.recorded == kNoPositions) return visit(static_cast<Largest<T, L, false>*>(nullptr));
+  visit(static_cast<Largest<T, L, true>*>(nullptr));
 }
 
 }  // namespace millpond::pool

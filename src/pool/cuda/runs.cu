@@ -24,8 +24,8 @@ __global__ void __launch_bounds__(kBlockThreads) runs_backward(const __grid_cons
     const auto element = [&](const auto* data, const Strides& strides) {
       return strides.channel(data, site.image, site.group)[strides.at(site.z, site.y, site.x)];
     };
-    const int run_start =
-        (site.z * layout.z.stride * layout.y.length + site.y * layout.y.stride) * layout.x.length + site.x * layout.x.stride;
+    const int run_start = (site.z * layout.z.stride * layout.y.length + site.y * layout.y.stride) * layout.x.length +
+                          site.x * layout.x.stride;
     const T gradient = element(buffers.source, layout.output);
     Pack<T, V> values;
     if (layout.recorded == kNoPositions) {
@@ -33,8 +33,9 @@ __global__ void __launch_bounds__(kBlockThreads) runs_backward(const __grid_cons
 #pragma unroll
       for (int v = 0; v < V; ++v) values[v] = share;
     } else {
-      const int winner = layout.recorded == kPlaces ? element(buffers.places, layout.positions)
-                                                    : static_cast<int>(element(buffers.indices, layout.positions)) - run_start;
+      const int winner = layout.recorded == kPlaces
+                             ? element(buffers.places, layout.positions)
+                             : static_cast<int>(element(buffers.indices, layout.positions)) - run_start;
 #pragma unroll
       for (int v = 0; v < V; ++v) values[v] = winner - first_place == v ? gradient : T{};
     }
@@ -50,10 +51,10 @@ bool windows_are_runs(const Problem& problem) {
   const auto whole = [&](Long count, Long step) { return count == 1 || step % lanes == 0; };
   Long run = 1;
   for (const auto& [axis, stride] : {std::pair{p.x, p.input.x}, {p.y, p.input.y}, {p.z, p.input.z}}) {
-    const bool inside = axis.before == 0 && (axis.outputs - 1) * axis.stride + axis.kernel <= axis.length;
-    const bool continues = axis.kernel == 1 || (axis.dilation == 1 && stride == run);
+    const bool inside = axis.before == 0 && (axis.outputs - 1) * axis.stride + axis.taps <= axis.length;
+    const bool continues = axis.taps == 1 || (axis.dilation == 1 && stride == run);
     if (!inside || !continues || !whole(axis.outputs, axis.stride * stride)) return false;
-    run *= axis.kernel;
+    run *= axis.taps;
   }
   return p.placement == kSliding && run % lanes == 0 && whole(p.batch, p.input.n) && whole(p.channels, p.input.c) &&
          cuda::is_aligned(problem.writes_input_side() ? problem.result : problem.source, cuda::kVectorBytes);
@@ -63,7 +64,7 @@ bool runs_backward_applies(const Problem& problem) {
   const Params& p = problem.params;
   Long plane = 1;
   for (const auto& [axis, stride] : {std::pair{p.x, p.input.x}, {p.y, p.input.y}, {p.z, p.input.z}}) {
-    const bool tiles = axis.outputs * axis.kernel == axis.length && (axis.outputs == 1 || axis.stride == axis.kernel);
+    const bool tiles = axis.outputs * axis.taps == axis.length && (axis.outputs == 1 || axis.stride == axis.taps);
     if (!tiles || (axis.length > 1 && stride != plane)) return false;
     plane *= axis.length;
   }

@@ -1,48 +1,15 @@
 // Large windows with stride 1: along the rows, then down the columns. An average's gradient is the same sum, mirrored.
 // Owner:      a block owns a tile of the result; in each pass a thread owns four neighbouring results.
-// Repeatable: those four share the middle of their windows, and add what is left of each end in a fixed order.
-//             Nothing is subtracted, so a large or infinite value leaves no trace in other windows.
+// Repeatable: see slide.cuh.
 // Cost:       (k + 4) / 4 steps per result for each side k of the window.
 #include "pool/cuda/kernels.cuh"
-#include "pool/cuda/reducers.cuh"
+#include "pool/cuda/slide.cuh"
 #include "pool/cuda/tiles.cuh"
 
 namespace millpond::pool {
 namespace {
 
 constexpr int kRun = 4;
-
-// Calls `emit(r, reduction of read(r) ... read(r + kernel - 1))` for r in [0, count), where count <= kRun.
-template <class Reducer, class Read, class Emit>
-__device__ void slide(int kernel, int count, Read read, Emit emit) {
-  if (kernel < kRun) {
-#pragma unroll 1
-    for (int r = 0; r < count; ++r) {
-      Reducer all = read(r);
-      for (int t = 1; t < kernel; ++t) all.merge(read(r + t));
-      emit(r, all);
-    }
-    return;
-  }
-  Reducer to_shared_end[kRun];
-  to_shared_end[kRun - 1] = read(kRun - 1);
-#pragma unroll 2
-  for (int t = kRun; t < kernel; ++t) to_shared_end[kRun - 1].merge(read(t));
-#pragma unroll
-  for (int r = kRun - 2; r >= 0; --r) {
-    to_shared_end[r] = read(r);
-    to_shared_end[r].merge(to_shared_end[r + 1]);
-  }
-  emit(0, to_shared_end[0]);
-  Reducer beyond;
-#pragma unroll
-  for (int r = 1; r < kRun; ++r) {
-    if (r >= count) break;
-    r == 1 ? void(beyond = read(kernel)) : beyond.merge(read(kernel + r - 1));
-    to_shared_end[r].merge(beyond);
-    emit(r, to_shared_end[r]);
-  }
-}
 
 // Odd pitches keep threads that walk different rows, or slices, in different banks.
 struct Passes {
@@ -53,16 +20,10 @@ struct Passes {
   bool is_gradient;
 };
 
-// Element `at` of `count`. Beyond them a maximum sees the nearest again, and a sum sees zero.
-template <class Reducer, class Read>
-__device__ Reducer read_padded(int at, int count, Read read) {
-  const int nearest = clamped(at, 0, count - 1);
-  return Reducer::kIsMax || nearest == at ? read(nearest) : Reducer::none(0);
-}
-
 template <class Reducer, class L>
-__global__ void __launch_bounds__(kTileThreads) separable(const __grid_constant__ Layout layout, const __grid_constant__ Passes p,
-                                                          const Buffers<typename Reducer::T> buffers) {
+__global__ void __launch_bounds__(kTileThreads)
+    separable(const __grid_constant__ Layout layout, const __grid_constant__ Passes p,
+              const Buffers<typename Reducer::T> buffers) {
   using T = typename Reducer::T;
   using Value = typename Reducer::Untracked;
   const Tiles& tiles = p.tiles;
@@ -104,11 +65,13 @@ __global__ void __launch_bounds__(kTileThreads) separable(const __grid_constant_
     const int row = p.rows.peel(slice);
     const Value* line = values + slice * p.slice_pitch + row * p.pitch;
     const int origin = tile.left + run * kRun - p.x.before - first_column;
-    slide<Reducer>(
-        p.x.kernel, min(kRun, width - run * kRun),
-        [&](int t) { return read_padded<Reducer>(origin + t, columns, [&](int x) { return Reducer::placed(line[x], x); }); },
+    slide<Reducer, kRun>(
+        p.x.taps, min(kRun, width - run * kRun),
+        [&](int t) {
+          return read_padded<Reducer>(origin + t, columns, [&](int x) { return Reducer::placed(line[x], x); });
+        },
         [&](int r, Reducer result) {
-          result.shift_places(row * p.x.kernel);
+          result.shift_places(row * p.x.taps);
           lines[slice * p.line_slice_pitch + row * p.line_pitch + run * kRun + r] = result;
         });
   }
@@ -122,8 +85,8 @@ __global__ void __launch_bounds__(kTileThreads) separable(const __grid_constant_
     const int top = tile.top + item.row * kRun;
     const int x = tile.left + item.column;
     const int origin = top - p.y.before - first_row;
-    slide<Reducer>(
-        p.y.kernel, min(kRun, height - item.row * kRun),
+    slide<Reducer, kRun>(
+        p.y.taps, min(kRun, height - item.row * kRun),
         [&](int t) { return read_padded<Reducer>(origin + t, rows, [&](int y) { return column[y * p.line_pitch]; }); },
         [&](int r, Reducer result) {
           if constexpr (!Reducer::kIsMax) {
@@ -132,13 +95,11 @@ __global__ void __launch_bounds__(kTileThreads) separable(const __grid_constant_
                   .store(layout.input.at(tile.z, top + r, x), cuda::narrow_pack<T>(result.sum));
             }
           }
-          result.shift_places(-(origin + r) * p.x.kernel - (x - p.x.before - first_column));
+          result.shift_places(-(origin + r) * p.x.taps - (x - p.x.before - first_column));
           result.finish(layout, buffers, lanes, windows_at(top + r, x), tile.z, top + r, x);
         });
   }
 }
-
-Axis<int> mirrored(Axis<int> axis) { return {axis.outputs, axis.length, axis.kernel, 1, 1, axis.kernel - 1 - axis.before, 0}; }
 
 Long slice_pitch(int rows, int columns) { return Long{rows} * (columns | 1) | 1; }
 
@@ -149,11 +110,13 @@ Passes plan_passes(const Problem& problem, const Layout& layout, Reducer*, L*) {
   p.y = p.is_gradient ? mirrored(layout.y) : layout.y;
   p.x = p.is_gradient ? mirrored(layout.x) : layout.x;
   const auto bytes = [](const Tiles& t) -> Long {
-    return slice_pitch(t.rows, t.columns) * sizeof(typename Reducer::Untracked) + slice_pitch(t.rows, t.width) * sizeof(Reducer);
+    return slice_pitch(t.rows, t.columns) * sizeof(typename Reducer::Untracked) +
+           slice_pitch(t.rows, t.width) * sizeof(Reducer);
   };
   // Two vectors fill a sector. A single row needs several slices for its threads to walk.
   const int least_slices = layout.channels_first ? 2 : p.y.length == 1 ? 4 : 1;
-  p.tiles = cut_tiles(layout, {p.y.outputs, p.x.outputs}, {p.y.length, p.x.length}, least_slices, cuda::kSharedBytes, bytes);
+  p.tiles =
+      cut_tiles(layout, {p.y.outputs, p.x.outputs}, {p.y.length, p.x.length}, least_slices, cuda::kSharedBytes, bytes);
   const Tiles& t = p.tiles;
   p.rows = Divider(t.rows);
   p.columns = Divider(t.columns);
@@ -170,10 +133,11 @@ Passes plan_passes(const Problem& problem, const Layout& layout, Reducer*, L*) {
 template <class Visit>
 void with_passes(const Problem& problem, Visit&& visit) {
   with_short_float_type(problem.dtype, [&](auto element) {
-    with_reducer<decltype(element)>(problem, [&](auto* reducer, auto* lanes) {
+    with_lanes<decltype(element)>(problem, [&](auto* lanes) {
       using L = std::remove_pointer_t<decltype(lanes)>;
       const Layout layout = layout_of(problem, L::kCount, L::kAdjacent);
-      visit(layout, plan_passes(problem, layout, reducer, lanes), reducer, lanes);
+      with_reducer<decltype(element), L>(
+          problem, [&](auto* reducer) { visit(layout, plan_passes(problem, layout, reducer, lanes), reducer, lanes); });
     });
   });
 }
@@ -181,8 +145,8 @@ void with_passes(const Problem& problem, Visit&& visit) {
 template <class Reducer, class L>
 void launch(const Context& context, const Problem& problem, const Layout& layout, const Passes& p, Reducer*, L*) {
   const std::size_t bytes = p.slice_pitch * sizeof(typename Reducer::Untracked) + p.line_slice_pitch * sizeof(Reducer);
-  cuda::launch(context, separable<Reducer, L>, {p.tiles.blocks, kTileThreads, bytes * p.tiles.slices.divisor}, layout, p,
-               Buffers<typename Reducer::T>(problem));
+  cuda::launch(context, separable<Reducer, L>, {p.tiles.blocks, kTileThreads, bytes * p.tiles.slices.divisor}, layout,
+               p, Buffers<typename Reducer::T>(problem));
 }
 
 }  // namespace
@@ -191,7 +155,7 @@ bool separable_applies(const Problem& problem) {
   if (!has_unit_strides(problem) || problem.operation == Operation::kMaxBackward) return false;
   bool fits = false;
   with_passes(problem, [&](const Layout& layout, const Passes& p, auto*, auto*) {
-    const Long places = Long{p.tiles.rows + layout.y.kernel} * layout.x.kernel + p.tiles.columns;
+    const Long places = Long{p.tiles.rows + layout.y.taps} * layout.x.taps + p.tiles.columns;
     fits = p.tiles.blocks > 0 && places < kMostTrackedPlaces;
   });
   return fits;

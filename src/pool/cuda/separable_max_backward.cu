@@ -18,7 +18,8 @@ struct Moves {
 
 template <class T>
 __global__ void __launch_bounds__(kTileThreads)
-    separable_max_backward(const __grid_constant__ Layout layout, const __grid_constant__ Moves m, const Buffers<T> buffers) {
+    separable_max_backward(const __grid_constant__ Layout layout, const __grid_constant__ Moves m,
+                           const Buffers<T> buffers) {
   constexpr int kLoadsInFlight = 10;
   const Tiles& tiles = m.tiles;
   const int slices = tiles.slices.divisor;
@@ -26,8 +27,8 @@ __global__ void __launch_bounds__(kTileThreads)
   float* sums = moved + slices * m.moved_slice_pitch;
   Byte* column_taps = reinterpret_cast<Byte*>(sums + slices * m.slice_pitch);
   const Tile tile(layout, tiles);
-  const int first_row = max(tile.top + layout.y.before - layout.y.kernel + 1, 0);
-  const int first_column = max(tile.left + layout.x.before - layout.x.kernel + 1, 0);
+  const int first_row = max(tile.top + layout.y.before - layout.y.taps + 1, 0);
+  const int first_column = max(tile.left + layout.x.before - layout.x.taps + 1, 0);
   const int rows = min(tiles.rows, layout.y.outputs - first_row);
   const int columns = min(tiles.columns, layout.x.outputs - first_column);
   const int height = min(tiles.height, layout.y.length - tile.top);
@@ -47,7 +48,8 @@ __global__ void __launch_bounds__(kTileThreads)
     if (item.slice >= real_slices || item.column >= columns) continue;
     const int x = first_column + item.column;
     const T* gradients = channel(buffers.source, layout.output, item.slice) + layout.output.at(tile.z, first_row, x);
-    const Byte* places = channel(buffers.places, layout.positions, item.slice) + layout.positions.at(tile.z, first_row, x);
+    const Byte* places =
+        channel(buffers.places, layout.positions, item.slice) + layout.positions.at(tile.z, first_row, x);
     for (int row = 0; row < rows; row += kLoadsInFlight) {
       T gradient[kLoadsInFlight];
       int place[kLoadsInFlight];
@@ -87,16 +89,19 @@ __global__ void __launch_bounds__(kTileThreads)
   for (int number = threadIdx.x; number < slices * tiles.width; number += blockDim.x) {
     const TileItem item(layout, tiles, m.one, m.width, number);
     if (item.slice >= real_slices || item.column >= width) continue;
-    T* result = channel(buffers.result, layout.input, item.slice) + layout.input.at(tile.z, tile.top, tile.left + item.column);
+    T* result =
+        channel(buffers.result, layout.input, item.slice) + layout.input.at(tile.z, tile.top, tile.left + item.column);
 #pragma unroll 4
     for (int row = 0; row < height; ++row) {
-      *cuda::advanced(result, row * layout.input.y) = narrow<T>(sums[item.slice * m.slice_pitch + row * m.pitch + item.column]);
+      *cuda::advanced(result, row * layout.input.y) =
+          narrow<T>(sums[item.slice * m.slice_pitch + row * m.pitch + item.column]);
     }
   }
 }
 
 Long slice_bytes(const Tiles& t) {
-  return (Long{t.height} * (t.columns | 1) | 1) * (sizeof(float) + 1) + (Long{t.height} * (t.width | 1) | 1) * sizeof(float);
+  return (Long{t.height} * (t.columns | 1) | 1) * (sizeof(float) + 1) +
+         (Long{t.height} * (t.width | 1) | 1) * sizeof(float);
 }
 
 Tiles tiles_for(const Layout& layout) {
@@ -118,8 +123,15 @@ bool separable_max_backward_applies(const Problem& problem) {
 void run_separable_max_backward(const Context& context, const Problem& problem) {
   const Layout layout = single_lanes(problem);
   const Tiles t = tiles_for(layout);
-  const Moves moves{t, Divider(1), Divider(t.columns), Divider(t.height), Divider(t.width),
-                    t.columns | 1, t.height * (t.columns | 1) | 1, t.width | 1, t.height * (t.width | 1) | 1};
+  const Moves moves{t,
+                    Divider(1),
+                    Divider(t.columns),
+                    Divider(t.height),
+                    Divider(t.width),
+                    t.columns | 1,
+                    t.height * (t.columns | 1) | 1,
+                    t.width | 1,
+                    t.height * (t.width | 1) | 1};
   const int threads = lesser(ceil_div(t.slices.divisor * t.columns, cuda::kWarp) * cuda::kWarp, kTileThreads);
   const std::size_t bytes = slice_bytes(t) * t.slices.divisor + sizeof(float4);
   with_short_float_type(problem.dtype, [&](auto element) {

@@ -2,7 +2,7 @@
 // With these sizes as constants, a thread issues all its loads before it waits for one.
 #pragma once
 
-#include "pool/cuda/layout.cuh"
+#include "pool/cuda/staged.cuh"
 
 namespace millpond::pool {
 
@@ -11,18 +11,19 @@ struct Small {
   static constexpr int kKernel = K;
   static constexpr int kStride = S;
 
-  // Lets the compiler fold the window arithmetic.
-  __device__ static Axis<int> fixed(Axis<int> axis) { return {axis.length, axis.outputs, K, S, 1, axis.before, axis.after}; }
-};
+  static constexpr Slots slots(bool has_places) {
+    return S > 1 ? kShrinkingSlots : has_places ? kEqualSlots : kEqualSlotsWithoutPlaces;
+  }
 
-__device__ inline Axis<int> undilated(Axis<int> axis) {
-  axis.dilation = 1;
-  return axis;
-}
+  // Lets the compiler fold the window arithmetic.
+  __device__ static Axis<int> fixed(Axis<int> axis) {
+    return {axis.length, axis.outputs, K, S, 1, axis.before, axis.after};
+  }
+};
 
 inline bool is_small(const Problem& problem, int kernel, int stride) {
   const Params& p = problem.params;
-  return p.y.kernel == kernel && p.x.kernel == kernel && p.y.stride == stride && p.x.stride == stride;
+  return p.y.taps == kernel && p.x.taps == kernel && p.y.stride == stride && p.x.stride == stride;
 }
 
 inline bool has_small_windows(const Problem& problem) {

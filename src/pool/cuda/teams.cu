@@ -1,6 +1,7 @@
 // Large windows, forward.
-// Owner:      a team of threads shares one output's window, for its lanes; a huge window is cut into parts, one team each.
-// Repeatable: member m takes taps m, m + size, ...; members and parts are then combined in order. The sizes depend
+// Owner:      a team of threads shares one output's window, for its lanes; a huge window is cut into parts, one team
+// each. Repeatable: member m takes taps m, m + size, ...; members and parts are then combined in order. The sizes
+// depend
 //             on the shape alone.
 // Cost:       each element is read once per window that holds it.
 #include "core/workspace.h"
@@ -11,7 +12,10 @@ namespace millpond::pool {
 namespace {
 
 constexpr int kTeamBlock = 256;
-constexpr int kLoadsInFlight = 4;
+#ifndef MP_TL
+#define MP_TL 8
+#define MP_TT 16
+#endif
 constexpr int kNoPlace = 0x7fffffff;
 
 struct Teams {
@@ -30,12 +34,9 @@ struct Share {
   template <bool kIsMax>
   __device__ void take(const Share& other) {
     if constexpr (kIsMax) {
-      const bool is_later = other.place > place;
-      const Real later = is_later ? other.value : value;
-      const Real earlier = is_later ? value : other.value;
-      if (other.place != kNoPlace && (place == kNoPlace || takes_over<Real>(rank_of(later), rank_of(earlier)) == is_later)) {
-        *this = other;
-      }
+      const bool wins = isnan(other.value) ? !isnan(value) || other.place > place
+                                           : other.value > value || (other.value == value && other.place < place);
+      if (wins) *this = other;
     } else {
       value += other.value;
     }
@@ -48,7 +49,8 @@ __device__ OutputWindows windows_of(const Layout& layout, const Site& site) {
 }
 
 template <class T, bool kIsMax>
-__device__ void finish_lane(const Layout& layout, const Buffers<T>& buffers, const Site& site, int lane, Share<Wide<T>> all) {
+__device__ void finish_lane(const Layout& layout, const Buffers<T>& buffers, const Site& site, int lane,
+                            Share<Wide<T>> all) {
   const int channel = site.group * layout.group_step + lane * layout.lane_step;
   if (channel >= layout.channels) return;
   const OutputWindows w = windows_of(layout, site);
@@ -73,13 +75,14 @@ __device__ int offset_of_tap(const Layout& layout, const OutputWindows& w, int t
 
 // With kRuns, a tap is a whole vector along a run, and its lanes all belong to one output.
 template <class Reducer, class L, bool kRuns>
-__global__ void __launch_bounds__(kTeamBlock) teams_forward(const __grid_constant__ Layout layout, const Sites sites, const Teams teams,
-                                                            const Buffers<typename Reducer::T> buffers,
-                                                            Share<Wide<typename Reducer::T>>* parts) {
+__global__ void __launch_bounds__(kTeamBlock)
+    teams_forward(const __grid_constant__ Layout layout, const Sites sites, const Teams teams,
+                  const Buffers<typename Reducer::T> buffers, Share<Wide<typename Reducer::T>>* parts) {
   using T = typename Reducer::T;
   constexpr int V = L::kCount;
   constexpr int kOutputs = kRuns ? 1 : V;
-  __shared__ Share<Wide<T>> shares[kOutputs][kTeamBlock + kTeamBlock / 4 + 1];
+  constexpr int kLoadsInFlight = L::kAdjacent ? MP_TL : 4;
+  __shared__ Share<Wide<T>> shares[kOutputs][kTeamBlock];
   const int size = 1 << teams.size_bits;
   const int per_block = kTeamBlock >> teams.size_bits;
   const int part = blockIdx.x % teams.parts;
@@ -88,8 +91,9 @@ __global__ void __launch_bounds__(kTeamBlock) teams_forward(const __grid_constan
   const int team = layout.channels_first ? threadIdx.x & (per_block - 1) : threadIdx.x >> teams.size_bits;
   const int member = layout.channels_first ? threadIdx.x / per_block : threadIdx.x & (size - 1);
 
-  if (first_team + team < teams.count) {
-    const Site site(layout, sites, first_team + team);
+  Share<Wide<T>> lanes[V];
+  {
+    const Site site(layout, sites, min(first_team + team, teams.count - 1));
     const LanePointers<const T, L> input(buffers.source, layout.input, L(layout, site.image, site.group));
     const OutputWindows w = windows_of(layout, site);
     const int begin = part * teams.taps_per_part + member;
@@ -115,15 +119,28 @@ __global__ void __launch_bounds__(kTeamBlock) teams_forward(const __grid_constan
         has_taps = true;
       }
     }
-    Share<Wide<T>> lanes[V];
 #pragma unroll
     for (int v = 0; v < V; ++v) {
       const int tap = begin + mine.place(v) * size;
       lanes[v] = {mine.value(v), !has_taps ? kNoPlace : kRuns ? tap * V + v : tap};
       if (kRuns && v > 0) lanes[0].template take<Reducer::kIsMax>(lanes[v]);
     }
+  }
+
+  // Members within a warp combine as a tree. The first of them passes the result on to the team's other warps.
+  const int member_step = layout.channels_first ? per_block : 1;
+  const int in_warp = clamped(cuda::kWarp / member_step, 1, size);
+  for (int distance = member_step; distance < member_step * in_warp; distance *= 2) {
 #pragma unroll
-    for (int v = 0; v < kOutputs; ++v) shares[v][team * (size + 1) + member] = lanes[v];
+    for (int v = 0; v < kOutputs; ++v) {
+      const Share<Wide<T>> other = {__shfl_xor_sync(cuda::kAllLanes, lanes[v].value, distance),
+                                    Reducer::kIsMax ? __shfl_xor_sync(cuda::kAllLanes, lanes[v].place, distance) : 0};
+      lanes[v].template take<Reducer::kIsMax>(other);
+    }
+  }
+  if ((member & (in_warp - 1)) == 0) {
+#pragma unroll
+    for (int v = 0; v < kOutputs; ++v) shares[v][member * per_block + team] = lanes[v];
   }
   __syncthreads();
 
@@ -131,9 +148,9 @@ __global__ void __launch_bounds__(kTeamBlock) teams_forward(const __grid_constan
     const int lane = item % kOutputs;
     const int number = first_team + item / kOutputs;
     if (number >= teams.count) return;
-    const Share<Wide<T>>* members = &shares[lane][item / kOutputs * (size + 1)];
+    const Share<Wide<T>>* members = &shares[lane][item / kOutputs];
     Share<Wide<T>> all = members[0];
-    for (int m = 1; m < size; ++m) all.template take<Reducer::kIsMax>(members[m]);
+    for (int m = in_warp; m < size; m += in_warp) all.template take<Reducer::kIsMax>(members[m * per_block]);
     if (teams.parts > 1) {
       parts[(static_cast<Long>(number) * kOutputs + lane) * teams.parts + part] = all;
     } else {
@@ -153,17 +170,18 @@ __global__ void join_parts(const __grid_constant__ Layout layout, const Sites si
   finish_lane<T, kIsMax>(layout, buffers, Site(layout, sites, item / lanes), item % lanes, all);
 }
 
-// Members get at least eight taps each, or fewer if the GPU would otherwise idle.
+// Members get at least kLeastTaps taps each, or fewer if the GPU would otherwise idle.
 Teams form_teams(const Layout& layout, int count, int taps) {
-  constexpr int kLeastTaps = 8;
+  constexpr int kLeastTaps = MP_TT;
   constexpr int kMostTaps = 512;
-  // Interleaved channels need a whole sector's worth of neighbouring teams, and each member is one step of the join.
-  const int most_bits = layout.channels_first && layout.groups.divisor > 2 ? 5 : 6;
+  // Interleaved channels need at least a line's worth of neighbouring teams.
+  const int most_bits = layout.channels_first ? 5 : 8;
   Teams teams{2, 1, taps, 0, count};
   const auto threads = [&] { return (Long{count} << teams.size_bits) * teams.parts; };
   const auto turns = [&] { return taps / teams.parts >> teams.size_bits; };
-  while (teams.size_bits < most_bits && turns() >= (threads() < cuda::kBusyThreads ? 2 : 2 * kLeastTaps)) ++teams.size_bits;
-  while (turns() > kMostTaps || (threads() < 2 * cuda::kBusyThreads && turns() >= 4 * kLeastTaps)) teams.parts *= 2;
+  while (teams.size_bits < most_bits && turns() >= (threads() < 2 * cuda::kBusyThreads ? 4 : 2 * kLeastTaps))
+    ++teams.size_bits;
+  while (turns() > kMostTaps || (threads() < 2 * cuda::kBusyThreads && turns() >= 32)) teams.parts *= 2;
   teams.taps_per_part = ceil_div(taps, teams.parts);
   return teams;
 }
@@ -174,16 +192,19 @@ void launch(const Context& context, const Problem& problem) {
   constexpr int kOutputs = kRuns ? 1 : L::kCount;
   const Layout layout = layout_of(problem, kOutputs, L::kAdjacent && !kRuns);
   const Sites sites(layout, layout.z.outputs, layout.y.outputs, layout.x.outputs);
-  const Teams teams = form_teams(layout, sites.count, static_cast<int>(kernel_volume(problem) / (kRuns ? L::kCount : 1)));
+  const Teams teams =
+      form_teams(layout, sites.count, static_cast<int>(kernel_volume(problem) / (kRuns ? L::kCount : 1)));
   const Buffers<T> buffers(problem);
   const Long outputs = Long{teams.count} * kOutputs;
   Share<Wide<T>>* parts = nullptr;
-  carve_workspace(context, [&](Carver& carver) { parts = carver.take<Share<Wide<T>>>(teams.parts > 1 ? outputs * teams.parts : 0); });
+  carve_workspace(context, [&](Carver& carver) {
+    parts = carver.take<Share<Wide<T>>>(teams.parts > 1 ? outputs * teams.parts : 0);
+  });
   const Long blocks = ceil_div<Long>(teams.count, kTeamBlock >> teams.size_bits) * teams.parts;
   cuda::launch(context, teams_forward<Reducer, L, kRuns>, {blocks, kTeamBlock}, layout, sites, teams, buffers, parts);
   if (teams.parts == 1) return;
-  cuda::launch(context, join_parts<T, Reducer::kIsMax>, cuda::grid_for(outputs, cuda::kWarp), layout, sites, teams, kOutputs,
-               buffers, parts);
+  cuda::launch(context, join_parts<T, Reducer::kIsMax>, cuda::grid_for(outputs, cuda::kWarp), layout, sites, teams,
+               kOutputs, buffers, parts);
 }
 
 template <class T, class L, bool kRuns>

@@ -26,12 +26,13 @@ Tiles cut_tiles(const Layout& layout, int2 written, int2 read, int least_slices,
   for (;;) {
     tiles.height = ceil_div(written.x, pieces_down);
     tiles.width = ceil_div(written.y, pieces_across);
-    tiles.rows = lesser(tiles.height + layout.y.kernel - 1, read.x);
-    tiles.columns = lesser(tiles.width + layout.x.kernel - 1, read.y);
+    tiles.rows = lesser(tiles.height + layout.y.taps - 1, read.x);
+    tiles.columns = lesser(tiles.width + layout.x.taps - 1, read.y);
     if (bytes(tiles) * least_slices <= budget) break;
     if (tiles.height <= 4 && tiles.width <= 4) return {};
     // Cut the side that adds the least overlap, with a bias for long rows.
-    const bool cuts_rows = tiles.width <= 4 || (tiles.height > 4 && 2L * tiles.height * layout.x.kernel >= Long{tiles.width} * layout.y.kernel);
+    const bool cuts_rows = tiles.width <= 4 ||
+                           (tiles.height > 4 && 2L * tiles.height * layout.x.taps >= Long{tiles.width} * layout.y.taps);
     int& pieces = cuts_rows ? pieces_down : pieces_across;
     pieces += 1 + pieces / 8;
   }
@@ -63,7 +64,8 @@ struct Tile {
 struct TileItem {
   int slice, row, column;
 
-  __device__ TileItem(const Layout& layout, const Tiles& tiles, const Divider& rows, const Divider& columns, int number) {
+  __device__ TileItem(const Layout& layout, const Tiles& tiles, const Divider& rows, const Divider& columns,
+                      int number) {
     if (layout.channels_first) slice = tiles.slices.peel(number);
     column = columns.peel(number);
     row = rows.peel(number);
@@ -73,7 +75,7 @@ struct TileItem {
 
 inline bool has_unit_strides(const Problem& problem) {
   const Params& p = problem.params;
-  return problem.dtype != DType::kFloat64 && pads_less_than_kernel(p) && p.z.kernel == 1 && p.z.stride == 1 &&
+  return problem.dtype != DType::kFloat64 && pads_less_than_kernel(p) && p.z.taps == 1 && p.z.stride == 1 &&
          p.y.stride == 1 && p.x.stride == 1;
 }
 

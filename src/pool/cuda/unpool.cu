@@ -1,6 +1,7 @@
 // Max unpooling without a sort.
 // Owner:      a thread owns one unpooled element.
-// Repeatable: pooled elements first claim their targets with an atomic maximum of their number, whose order cannot show.
+// Repeatable: pooled elements first claim their targets with an atomic maximum of their number, whose order cannot
+// show.
 #include "core/dtype.h"
 #include "pool/cuda/kernels.cuh"
 #include "pool/portable/unpool.h"
@@ -15,11 +16,13 @@ __global__ void claim_targets(const __grid_constant__ Params p, Long count, cons
   const Long number = cuda::global_thread();
   if (number >= count) return;
   const Long target = unpool_target(indices, faults, &p, number);
-  if (target >= 0) atomicMax(&claims[number / output_plane(&p) * input_plane(&p) + target], static_cast<unsigned>(number + 1));
+  if (target >= 0)
+    atomicMax(&claims[number / output_plane(&p) * input_plane(&p) + target], static_cast<unsigned>(number + 1));
 }
 
 template <class T>
-__global__ void write_claims(const __grid_constant__ Params p, Long count, const T* pooled, const unsigned* claims, T* unpooled) {
+__global__ void write_claims(const __grid_constant__ Params p, Long count, const T* pooled, const unsigned* claims,
+                             T* unpooled) {
   if (cuda::global_thread() >= count) return;
   const Five at = input_at(&p, cuda::global_thread());
   const unsigned claim = claims[(at.n * p.channels + at.c) * input_plane(&p) + flat_index(&p, at)];

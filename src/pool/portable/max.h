@@ -45,7 +45,7 @@ MP_FN void max_pool_forward(In input, In samples, Out output, Places places, Ind
   const Long position = offset_of(at, p->positions);
   // With no real tap, place 0 is padding and so matches no input.
   if (p->recorded == kPlaces) {
-    places[position] = static_cast<Byte>((winner.z * p->y.kernel + winner.y) * p->x.kernel + winner.x);
+    places[position] = static_cast<Byte>((winner.z * p->y.taps + winner.y) * p->x.taps + winner.x);
   } else if (p->recorded == kIndices) {
     indices[position] = found ? flat_index(p, tap_at(p, at, w, winner.z, winner.y, winner.x)) : -1;
   }
@@ -80,8 +80,8 @@ MP_FN void max_pool_select(In input, Places places, Indices indices, Out output,
   const Long position = offset_of(at, p->positions);
   Five from = {at.n, at.c, -1, -1, -1};
   if (p->recorded == kPlaces) {
-    const Long row = places[position] / p->x.kernel;
-    from = tap_at(p, at, windows_at(p, at), row / p->y.kernel, row % p->y.kernel, places[position] % p->x.kernel);
+    const Long row = places[position] / p->x.taps;
+    from = tap_at(p, at, windows_at(p, at), row / p->y.taps, row % p->y.taps, places[position] % p->x.taps);
   } else if (indices[position] >= 0) {
     from = at_flat_index(p, at, indices[position]);
   }

@@ -115,7 +115,7 @@ MP_FN Long place_in(P p, Windows w, Five input) {
   const Long y = tap_on<Long>(p->y, w.y, input.y);
   const Long x = tap_on<Long>(p->x, w.x, input.x);
   if ((z | y | x) < 0) return -1;
-  return p->recorded == kPlaces ? (z * p->y.kernel + y) * p->x.kernel + x : 0;
+  return p->recorded == kPlaces ? (z * p->y.taps + y) * p->x.taps + x : 0;
 }
 
 }  // namespace pool

@@ -85,7 +85,7 @@ MP_FN void avg_pool_backward(In grad_output, Out grad_input, P p, Long id) {
 
 template <class Real, class P>
 MP_FN Real kernel_volume(P p) {
-  return static_cast<Real>(p->z.kernel) * static_cast<Real>(p->y.kernel) * static_cast<Real>(p->x.kernel);
+  return static_cast<Real>(p->z.taps) * static_cast<Real>(p->y.taps) * static_cast<Real>(p->x.taps);
 }
 
 // The norm to the power of its order: the sum, scaled up if the window hangs over the end.

@@ -13,7 +13,7 @@ enum Placement : int { kSliding, kAdaptive, kFractional };
 template <class Int>
 struct Axis {
   Int length, outputs;
-  Int kernel;  // For adaptive windows, no less than the longest.
+  Int taps;  // For adaptive windows, no less than the longest.
   Int stride, dilation, before, after;
 };
 
@@ -30,7 +30,7 @@ struct Window {
 template <class Int>
 MP_FN Int taps_within(Axis<Int> axis, Int distance) {
   if (distance <= 0) return 0;
-  return lesser(axis.kernel, axis.dilation == 1 ? distance : ceil_div(distance, axis.dilation));
+  return lesser(axis.taps, axis.dilation == 1 ? distance : ceil_div(distance, axis.dilation));
 }
 
 template <class Int>
@@ -55,14 +55,14 @@ enum { kEarliestShift = -1, kLatestShift = 2 };
 
 template <class Real>
 MP_FN Window<Long> fractional_window(Axis<Long> axis, Long output, Real sample) {
-  const Long last = axis.length - axis.kernel;
-  if (output == axis.outputs - 1) return {last, {0, axis.kernel}, axis.kernel};
+  const Long last = axis.length - axis.taps;
+  if (output == axis.outputs - 1) return {last, {0, axis.taps}, axis.taps};
   const Real step = static_cast<Real>(last) / static_cast<Real>(axis.outputs - 1);
   const Real u = sample > 0 ? lesser(sample, Real(1)) : Real(0);
   const Long drawn = static_cast<Long>((static_cast<Real>(output) + u) * step) - static_cast<Long>(u * step);
   const Long even = output * last / (axis.outputs - 1);
   const Long origin = clamped<Long>(clamped<Long>(drawn, even + kEarliestShift, even + kLatestShift), 0, last);
-  return {origin, {0, axis.kernel}, axis.kernel};
+  return {origin, {0, axis.taps}, axis.taps};
 }
 
 // The outputs whose windows may hold input `x`. It is exact but for dilated and fractional windows.
@@ -71,12 +71,12 @@ MP_FN Range<Int> outputs_near(int placement, Axis<Int> axis, Int x) {
   if (placement == kAdaptive) return {x * axis.outputs / axis.length, ceil_div((x + 1) * axis.outputs, axis.length)};
   if (placement == kFractional) {
     if (axis.outputs <= 1) return {0, axis.outputs};
-    const Int last = axis.length - axis.kernel;
-    const Int earliest = greater<Int>(x - axis.kernel + 1 - kLatestShift, 0);
+    const Int last = axis.length - axis.taps;
+    const Int earliest = greater<Int>(x - axis.taps + 1 - kLatestShift, 0);
     return {earliest * (axis.outputs - 1) / last,
             lesser<Int>((x + 1 - kEarliestShift) * (axis.outputs - 1) / last + 1, axis.outputs)};
   }
-  const Int earliest = x + axis.before - (axis.kernel - 1) * axis.dilation;
+  const Int earliest = x + axis.before - (axis.taps - 1) * axis.dilation;
   return {earliest > 0 ? ceil_div(earliest, axis.stride) : 0,
           lesser<Int>((x + axis.before) / axis.stride + 1, axis.outputs)};
 }

@@ -5,17 +5,23 @@
 namespace millpond::roi {
 namespace {
 
-// Copying the maps to channels-last costs about as much as a third as many strided outputs.
+// Copying the maps to channels-last costs about as much as half as many strided outputs.
 bool repays_vectors(const Problem& problem) {
   Long elements = 0;
   for (int level = 0; level < problem.params.levels; ++level) elements += problem.map_elements(level);
-  return maps_are_vectors(problem) || (problem.params.channels >= 16 && elements + (1 << 21) < 3 * problem.outputs());
+  return maps_are_vectors(problem) || (problem.params.channels >= 16 && elements + (1 << 21) < 2 * problem.outputs());
+}
+
+// A map is worth copying if the boxes would fetch most of its sectors anyway.
+bool boxes_cover_the_map(const Problem& problem) {
+  return 64 * problem.outputs() > problem.map_elements(0) + (1 << 22);
 }
 
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
 
 constexpr Rule<Problem> kForward[] = {
     {"vectors", vector_forward_applies, repays_vectors, run_vector_forward, "16-byte loads along the channels"},
+    {"sensitive", sensitive_applies, boxes_cover_the_map, run_sensitive, "scattered reads stay in shared memory"},
     {"strided", forward_applies, always, run_strided_forward, "a box's channels share its geometry"},
     kPortable,
 };

@@ -59,7 +59,8 @@ struct TapList {
 };
 
 template <class T, int V, bool kIsVector>
-__device__ Pack<Wide<T>, V> weighted_sum(const Channels<T, V, kIsVector>& channels, TapList<Wide<T>> rows, TapList<Wide<T>> columns) {
+__device__ Pack<Wide<T>, V> weighted_sum(const Channels<T, V, kIsVector>& channels, TapList<Wide<T>> rows,
+                                         TapList<Wide<T>> columns) {
   Pack<Wide<T>, V> sum = {};
   for (int column = 0; column < columns.count; column += 2) {
     const bool has_right = column + 1 < columns.count;
@@ -84,8 +85,8 @@ __device__ Pack<Wide<T>, V> weighted_sum(const Channels<T, V, kIsVector>& channe
 }
 
 template <class T, int V, bool kIsVector>
-__device__ void largest_pixel(const Channels<T, V, kIsVector>& channels, const Map& map, Range<int> rows, Range<int> columns,
-                              Pack<Wide<T>, V>& best, Pack<int, V>& winners) {
+__device__ void largest_pixel(const Channels<T, V, kIsVector>& channels, const Map& map, Range<int> rows,
+                              Range<int> columns, Pack<Wide<T>, V>& best, Pack<int, V>& winners) {
   const bool is_empty = rows.begin >= rows.end || columns.begin >= columns.end;
 #pragma unroll
   for (int v = 0; v < V; ++v) {
@@ -123,17 +124,19 @@ __device__ void copy_out(const Element* turned, Element* output, int count, cons
       cuda::store_pack(output + at, cuda::load_pack<kPerStore>(turned + at + slabs.bins.quotient(at / V) * gap));
     }
   } else {
-    for (int at = threadIdx.x; at < count; at += blockDim.x) output[at] = turned[at + slabs.bins.quotient(at / V) * gap];
+    for (int at = threadIdx.x; at < count; at += blockDim.x)
+      output[at] = turned[at + slabs.bins.quotient(at / V) * gap];
   }
 }
 
 // For a box that gives NaN, or whose lists would not fit.
 template <class T>
-__device__ __noinline__ void pool_slowly(const Params& p, const Tensors<T>& tensors, Long number, int first, int count) {
+__device__ __noinline__ void pool_slowly(const Params& p, const Tensors<T>& tensors, Long number, int first,
+                                         int count) {
   const Box<Wide<T>> box = tensors.boxes[number];
   for (int at = threadIdx.x; at < count; at += blockDim.x) {
     pool_element<T>(tensors.maps[box.level], box, tensors.output, tensors.winners, &p,
-                   (number * p.channels + first) * bins_per_box(&p) + at);
+                    (number * p.channels + first) * bins_per_box(&p) + at);
   }
 }
 
@@ -167,8 +170,8 @@ __global__ void __launch_bounds__(kMostThreads, 4)
     const int size = is_row ? map.height : map.width;
     const int room = is_row ? per_row : per_column;
     spans[at] = kTakesMax ? rounded_bin(kPool, is_row ? box.y : box.x, bin, size)
-                          : Range<int>{0, list_taps(p.method, is_row ? box.y : box.x, bin, size, is_row ? map.y : map.x, room,
-                                                    (is_row ? row_taps : column_taps) + bin * room)};
+                          : Range<int>{0, list_taps(p.method, is_row ? box.y : box.x, bin, size, is_row ? map.y : map.x,
+                                                    room, (is_row ? row_taps : column_taps) + bin * room)};
   }
   const T* image = tensors.maps[box.level] + box.image * map.n;
   const Long first_output = (Long{number} * channels + first_channel) * bins;
@@ -176,7 +179,8 @@ __global__ void __launch_bounds__(kMostThreads, 4)
   __syncthreads();
 
   const int groups = ceil_div(slab_channels, V);
-  for (int item = threadIdx.x; item < ceil_div(groups, slabs.per_line.divisor) * slabs.per_line.divisor * bins; item += blockDim.x) {
+  for (int item = threadIdx.x; item < ceil_div(groups, slabs.per_line.divisor) * slabs.per_line.divisor * bins;
+       item += blockDim.x) {
     int rest = item;
     const int in_line = kIsVector ? slabs.per_line.peel(rest) : 0;
     const int bin = slabs.bins.peel(rest);
@@ -200,7 +204,8 @@ __global__ void __launch_bounds__(kMostThreads, 4)
     }
     const Pack<T, V> rounded = cuda::narrow_pack<T>(values);
     T* to = kIsVector ? turned + group * turned_pitch : tensors.output + first_output + group * V * bins;
-    int* winners_to = kIsVector ? turned_winners + group * turned_pitch : tensors.winners + first_output + group * V * bins;
+    int* winners_to =
+        kIsVector ? turned_winners + group * turned_pitch : tensors.winners + first_output + group * V * bins;
 #pragma unroll
     for (int v = 0; v < V; ++v) {
       if (!kIsVector && group * V + v >= slab_channels) break;
@@ -211,7 +216,8 @@ __global__ void __launch_bounds__(kMostThreads, 4)
   if constexpr (kIsVector) {
     __syncthreads();
     copy_out<V>(turned, tensors.output + first_output, slab_channels * bins, slabs);
-    if (kTakesMax && p.has_winners != 0) copy_out<V>(turned_winners, tensors.winners + first_output, slab_channels * bins, slabs);
+    if (kTakesMax && p.has_winners != 0)
+      copy_out<V>(turned_winners, tensors.winners + first_output, slab_channels * bins, slabs);
   }
 }
 
@@ -221,7 +227,8 @@ int list_room(const Params& p) {
   const Long bins = greater(p.bins_y, p.bins_x);
   const Long side = greater(p.maps[0].height, p.maps[0].width);
   if (p.method == kPool) return 0;
-  return lesser(p.sampling_ratio > 0 && !is_rounded(p.method) ? 2 * p.sampling_ratio * bins : side + 5 * bins, kMostTaps);
+  return lesser(p.sampling_ratio > 0 && !is_rounded(p.method) ? 2 * p.sampling_ratio * bins : side + 5 * bins,
+                kMostTaps);
 }
 
 Long list_bytes(const Problem& problem) {
@@ -231,7 +238,8 @@ Long list_bytes(const Problem& problem) {
 
 // The shared memory that turns one vector of channels.
 Long turn_bytes(const Problem& problem) {
-  const Long winner_bytes = problem.params.has_winners != 0 ? cuda::kVectorBytes / size_of(problem.dtype) * sizeof(int) : 0;
+  const Long winner_bytes =
+      problem.params.has_winners != 0 ? cuda::kVectorBytes / size_of(problem.dtype) * sizeof(int) : 0;
   return (problem.bins() | 1) * (cuda::kVectorBytes + winner_bytes);
 }
 
@@ -244,17 +252,25 @@ void launch_pooling(const Context& context, const Problem& problem, const Params
   const Long room = kIsVector ? (cuda::kSharedBytes - list_bytes(problem)) / turn_bytes(problem) : all_groups;
   const Long per_line = kIsVector ? lesser(lesser<Long>(kVectorsPerLine, all_groups), room) : 1;
   // Slabs are wide enough to repay the lists, unless there are too few boxes to fill the GPU.
-  const Long wanted = lesser(lesser(kItemsPerBlock / bins, all_groups * p.boxes / 1024), kIsVector ? 26000 / turn_bytes(problem) : room);
+  const Long wanted = lesser(lesser(kItemsPerBlock / bins, all_groups * p.boxes / 1024),
+                             kIsVector ? 26000 / turn_bytes(problem) : room);
   const Long groups = clamped(wanted / per_line * per_line, per_line, lesser(all_groups, room));
-  const Slabs slabs{cuda::Divider(ceil_div(all_groups, groups)), cuda::Divider(per_line), cuda::Divider(bins), cuda::Divider(p.bins_x),
-                    static_cast<int>(groups), list_room(p), static_cast<int>(kIsVector ? groups * turn_bytes(problem) : 0),
+  const Slabs slabs{cuda::Divider(ceil_div(all_groups, groups)),
+                    cuda::Divider(per_line),
+                    cuda::Divider(bins),
+                    cuda::Divider(p.bins_x),
+                    static_cast<int>(groups),
+                    list_room(p),
+                    static_cast<int>(kIsVector ? groups * turn_bytes(problem) : 0),
                     p.channels * bins % cuda::kVectorLength<T> == 0 && p.channels * bins % 4 == 0 &&
-                        cuda::is_aligned(tensors.output, cuda::kVectorBytes) && cuda::is_aligned(tensors.winners, cuda::kVectorBytes) &&
-                        groups * V * bins % 4 == 0 && (p.has_winners == 0 || V % 4 == 0)};
+                        cuda::is_aligned(tensors.output, cuda::kVectorBytes) &&
+                        cuda::is_aligned(tensors.winners, cuda::kVectorBytes) && groups * V * bins % 4 == 0 &&
+                        (p.has_winners == 0 || V % 4 == 0)};
   const Long items = groups * bins;
   const Long threads = ceil_div<Long>(ceil_div(items, ceil_div<Long>(items, kMostThreads)), cuda::kWarp) * cuda::kWarp;
   cuda::launch(context, p.method == kPool ? pool_boxes<T, kIsVector, true> : pool_boxes<T, kIsVector, false>,
-               {p.boxes * slabs.count.divisor, static_cast<int>(threads), static_cast<std::size_t>(slabs.turn_bytes + list_bytes(problem))},
+               {p.boxes * slabs.count.divisor, static_cast<int>(threads),
+                static_cast<std::size_t>(slabs.turn_bytes + list_bytes(problem))},
                p, tensors, slabs);
 }
 
@@ -267,7 +283,8 @@ void launch(const Context& context, const Problem& problem) {
   T* packed[kMostLevels] = {};
   carve_workspace(context, [&](Carver& carver) {
     boxes = carver.take<Box<Wide<T>>>(p.boxes);
-    for (int level = 0; copies && level < p.levels; ++level) packed[level] = carver.take<T>(p.images * problem.pixels(level) * padded);
+    for (int level = 0; copies && level < p.levels; ++level)
+      packed[level] = carver.take<T>(p.images * problem.pixels(level) * padded);
   });
   cuda::Launcher launcher(context);
   read_boxes<T>(launcher, problem, boxes);

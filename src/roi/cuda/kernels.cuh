@@ -14,6 +14,10 @@ bool maps_are_vectors(const Problem& problem);
 void run_vector_forward(const Context& context, const Problem& problem);
 void run_strided_forward(const Context& context, const Problem& problem);
 
+// sensitive.cu
+bool sensitive_applies(const Problem& problem);
+void run_sensitive(const Context& context, const Problem& problem);
+
 // tiles.cu
 bool tiles_applies(const Problem& problem);
 void run_tiles(const Context& context, const Problem& problem);
@@ -30,10 +34,13 @@ inline bool is_upright_and_small(const Problem& problem) {
   const Params& p = problem.params;
   for (int level = 0; level < p.levels; ++level) {
     const Map& map = p.maps[level];
-    if (map.height * map.y + map.width * map.x + problem.map_channels() * map.c >= kMaxInt || problem.pixels(level) * (problem.map_channels() + 8) >= kMaxInt) return false;
+    if (map.height * map.y + map.width * map.x + problem.map_channels() * map.c >= kMaxInt ||
+        problem.pixels(level) * (problem.map_channels() + 8) >= kMaxInt)
+      return false;
   }
-  return p.is_3d == 0 && p.method != kAlignMax && p.method != kAlignRotated && p.boxes > 0 && p.channels * p.c < kMaxInt && p.images > 0 &&
-         p.boxes * problem.bins() < kMaxInt / 2 && (p.channels + 8) * problem.bins() < kMaxInt / 2;
+  return p.is_3d == 0 && p.method != kAlignMax && p.method != kAlignRotated && p.boxes > 0 &&
+         p.channels * p.c < kMaxInt && p.images > 0 && p.boxes * problem.bins() < kMaxInt / 2 &&
+         (p.channels + 8) * problem.bins() < kMaxInt / 2;
 }
 
 }  // namespace millpond::roi

@@ -23,11 +23,18 @@ struct Bands {
   const unsigned* order;
   const unsigned* starts;
   cuda::Divider count, channels, bins, bins_x, width;
-  int rows, pixel_bits;
+  int rows;
 };
 
 template <class T>
-__global__ void __launch_bounds__(cuda::kWarp) add_to_bands(const __grid_constant__ Params p, const __grid_constant__ Bands<T> bands) {
+struct Batch {
+  T gradients[kLoadsInFlight];
+  int winners[kLoadsInFlight];
+};
+
+template <class T>
+__global__ void __launch_bounds__(cuda::kWarp)
+    add_to_bands(const __grid_constant__ Params p, const __grid_constant__ Bands<T> bands) {
   using Real = Wide<T>;
   __shared__ int listed[kListed + cuda::kWarp];
   Real* sums = cuda::dynamic_shared<Real>();
@@ -43,32 +50,45 @@ __global__ void __launch_bounds__(cuda::kWarp) add_to_bands(const __grid_constan
     int count = 0;
     for (; at < end && count < kListed; at += cuda::kWarp) {
       const int number = bands.order[min(at + threadIdx.x, end - 1)];
-      const bool visits = at + threadIdx.x < end && (bands.count.divisor == 1 || meets(bands.boxes[number].rows, top, bands.rows));
+      const bool visits =
+          at + threadIdx.x < end && (bands.count.divisor == 1 || meets(bands.boxes[number].rows, top, bands.rows));
       const unsigned visiting = __ballot_sync(cuda::kAllLanes, visits);
       if (visits) listed[count + __popc(visiting & cuda::lanes_below())] = number;
       count += __popc(visiting);
     }
     __syncwarp();
     const int items = count * bands.bins.divisor;
-    for (int first = 0; first < items; first += kLoadsInFlight * cuda::kWarp) {
-      T gradients[kLoadsInFlight];
-      int winners[kLoadsInFlight];
+    const auto load = [&](int first) {
+      Batch<T> batch;
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t) {
         int box = min(first + t * cuda::kWarp + threadIdx.x, items - 1);
         const int bin = bands.bins.peel(box);
         int row = bin;
         const int column = bands.bins_x.peel(row);
-        gradients[t] = bands.gradients[listed[box] * p.k + channel * p.c + row * p.y + column * p.x];
-        winners[t] = bands.winners[(listed[box] * p.channels + channel) * bands.bins.divisor + bin];
+        batch.gradients[t] = bands.gradients[listed[box] * p.k + channel * p.c + row * p.y + column * p.x];
+        batch.winners[t] = bands.winners[(listed[box] * p.channels + channel) * bands.bins.divisor + bin];
+      }
+      return batch;
+    };
+    // Few warps fit beside their bands, so each loads its next batch before it adds this one.
+    Batch<T> next = items > 0 ? load(0) : Batch<T>{};
+    for (int first = 0; first < items; first += kLoadsInFlight * cuda::kWarp) {
+      const Batch<T> batch = next;
+      next = load(first + kLoadsInFlight * cuda::kWarp);
+      int targets[kLoadsInFlight];
+      unsigned peers[kLoadsInFlight];
+#pragma unroll
+      for (int t = 0; t < kLoadsInFlight; ++t) {
+        const int pixel = max(batch.winners[t], -1) - top * map.width;
+        targets[t] = first + t * cuda::kWarp + threadIdx.x < items && pixel < pixels ? pixel : -1;
+        peers[t] = cuda::peers_of(targets[t], targets[t] >= 0);
       }
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t) {
-        const unsigned pixel = winners[t] - top * map.width;
-        const bool active = first + t * cuda::kWarp + threadIdx.x < items && pixel < pixels;
-        Real gradient = widen(gradients[t]);
-        const bool leads = cuda::combine_peers(cuda::peers_of(pixel, bands.pixel_bits, active), gradient, [](Real a, Real b) { return a + b; });
-        if (leads && active) sums[pixel] += gradient;
+        Real gradient = widen(batch.gradients[t]);
+        const bool leads = cuda::combine_peers(peers[t], gradient, [](Real a, Real b) { return a + b; });
+        if (leads && targets[t] >= 0) sums[targets[t]] += gradient;
         __syncwarp();
       }
     }
@@ -102,11 +122,20 @@ void launch(const Context& context, const Problem& problem) {
   grouped.fill(launcher, problem);
   const Long rows = band_rows(problem);
   const Long pixels = rows * p.maps[0].width;
-  const Bands<T> bands{typed<T>(problem.pooled), problem.winners, typed<T>(problem.maps[0]), grouped.boxes, grouped.sort.order,
-                       grouped.starts, cuda::Divider(ceil_div<Long>(p.maps[0].height, rows)), cuda::Divider(p.channels),
-                       cuda::Divider(problem.bins()), cuda::Divider(p.bins_x), cuda::Divider(p.maps[0].width),
-                       static_cast<int>(rows), cuda::bits_for(pixels)};
-  cuda::launch(context, add_to_bands<T>, {p.images * p.channels * bands.count.divisor, cuda::kWarp, pixels * sizeof(Wide<T>)}, p, bands);
+  const Bands<T> bands{typed<T>(problem.pooled),
+                       problem.winners,
+                       typed<T>(problem.maps[0]),
+                       grouped.boxes,
+                       grouped.sort.order,
+                       grouped.starts,
+                       cuda::Divider(ceil_div<Long>(p.maps[0].height, rows)),
+                       cuda::Divider(p.channels),
+                       cuda::Divider(problem.bins()),
+                       cuda::Divider(p.bins_x),
+                       cuda::Divider(p.maps[0].width),
+                       static_cast<int>(rows)};
+  cuda::launch(context, add_to_bands<T>,
+               {p.images * p.channels * bands.count.divisor, cuda::kWarp, pixels * sizeof(Wide<T>)}, p, bands);
 }
 
 }  // namespace

@@ -25,7 +25,8 @@ Long padded_channels(Long channels) {
 
 // Threads load along the pixels and store along the channels. The padding repeats the last channel.
 template <class T>
-__global__ void __launch_bounds__(kRepackThreads) repack(const Repacking r, const T* __restrict__ from, T* __restrict__ to) {
+__global__ void __launch_bounds__(kRepackThreads)
+    repack(const Repacking r, const T* __restrict__ from, T* __restrict__ to) {
   constexpr int V = cuda::kVectorLength<T>;
   constexpr int kTurns = kRepackPixels * kRepackVectors / kRepackThreads;
   __shared__ uint4 tile[kRepackPixels][kRepackVectors + 1];
@@ -41,7 +42,8 @@ __global__ void __launch_bounds__(kRepackThreads) repack(const Repacking r, cons
   for (int turn = 0; turn < kTurns; ++turn) {
     const int channel = (first_vector + threadIdx.x / kRepackPixels * kTurns + turn) * V;
 #pragma unroll
-    for (int v = 0; v < V; ++v) packs[turn][v] = *cuda::advanced(pixel, min(channel + v, r.channels - 1) * static_cast<int>(r.c));
+    for (int v = 0; v < V; ++v)
+      packs[turn][v] = *cuda::advanced(pixel, min(channel + v, r.channels - 1) * static_cast<int>(r.c));
   }
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
@@ -66,8 +68,16 @@ void launch_repack(const Context& context, const Dims& shape, const Dims& stride
   using Bits = cuda::Word<sizeof(T)>;
   const auto vectors = static_cast<int>(padded_channels<T>(shape[1]) / cuda::kVectorLength<T>);
   const Long slabs = ceil_div(vectors, kRepackVectors);
-  const Repacking r{strides[0], strides[1], strides[2], strides[3], static_cast<int>(shape[1]), vectors, cuda::Divider(shape[2]),
-                    cuda::Divider(shape[3]), cuda::Divider(slabs), static_cast<int>(shape[0] * shape[2] * shape[3])};
+  const Repacking r{strides[0],
+                    strides[1],
+                    strides[2],
+                    strides[3],
+                    static_cast<int>(shape[1]),
+                    vectors,
+                    cuda::Divider(shape[2]),
+                    cuda::Divider(shape[3]),
+                    cuda::Divider(slabs),
+                    static_cast<int>(shape[0] * shape[2] * shape[3])};
   cuda::launch(context, repack<Bits>, {ceil_div(r.pixels, kRepackPixels) * slabs, kRepackThreads}, r,
                reinterpret_cast<const Bits*>(from), reinterpret_cast<Bits*>(to));
 }

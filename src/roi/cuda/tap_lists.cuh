@@ -21,12 +21,14 @@ __device__ int taps_per_bin(int method, BoxAxis<Real> axis, int sampling_ratio, 
 
 // Fills `taps`, which has room for `capacity`, and returns their number.
 template <class Real>
-__device__ int list_taps(int method, BoxAxis<Real> axis, int bin, int size, int stride, int capacity, WeightedTap<Real>* taps) {
+__device__ int list_taps(int method, BoxAxis<Real> axis, int bin, int size, int stride, int capacity,
+                         WeightedTap<Real>* taps) {
   int count = 0;
   if (is_rounded(method)) {
     const Range<int> pixels = rounded_bin(method, axis, bin, size);
     const Real weight = 1 / static_cast<Real>(pixels.end - pixels.begin);
-    for (; count < min(pixels.end - pixels.begin, capacity); ++count) taps[count] = {(pixels.begin + count) * stride, weight};
+    for (; count < min(pixels.end - pixels.begin, capacity); ++count)
+      taps[count] = {(pixels.begin + count) * stride, weight};
     return count;
   }
   const Real share = 1 / static_cast<Real>(axis.samples);
@@ -37,7 +39,9 @@ __device__ int list_taps(int method, BoxAxis<Real> axis, int bin, int size, int 
     for (int side = 0; side < 2; ++side) {
       if (tap.weights[side] == 0) continue;
       const int offset = (tap.low + side) * stride;
-      const int known = count > 0 && taps[count - 1].offset == offset ? count - 1 : count > 1 && taps[count - 2].offset == offset ? count - 2 : -1;
+      const int known = count > 0 && taps[count - 1].offset == offset   ? count - 1
+                        : count > 1 && taps[count - 2].offset == offset ? count - 2
+                                                                        : -1;
       if (known >= 0) {
         taps[known].weight += tap.weights[side] * share;
       } else if (count < capacity) {

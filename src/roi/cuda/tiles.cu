@@ -1,26 +1,32 @@
 // The gradient of the averaging ROI operators, written as a gather.
-// Owner:      a block owns 4 x 16 pixels of a slab of channels; each warp keeps 4 x 4 of them in registers, and each
-//             of its lanes four channels. Untouched pixels store zero, so nothing is cleared first.
-// Repeatable: a warp adds its image's boxes in row order, and their bins in row-major order.
-// Cost:       a bin is read again by every tile that it meets; many boxes on one tile make that block the slowest.
+// Owner:      a block owns 2 x 16 pixels of a slab of channels. Each warp keeps a quad of 2 x 2 in registers, and each
+//             of its lanes eight channels. Untouched pixels store zero, so nothing is cleared first.
+// Repeatable: a warp lists the bins that weigh on its quad, box by box in row order, and adds them as listed. With few
+//             channels, its lanes take turns along the list and combine at the end.
+// Cost:       a bin is read again by every quad that it meets, mostly from the cache; many boxes on one tile make that
+//             block the slowest.
 // For a position-sensitive operator, each bin has a map of its own, on which the box is that bin alone.
 #include "roi/cuda/repack.cuh"
+#include "roi/cuda/tile_weights.cuh"
 #include "roi/launches.h"
 #include "runtime/cuda/launcher.cuh"
-#include "runtime/cuda/peers.cuh"
 
 namespace millpond::roi {
 namespace {
 
 using cuda::Pack;
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * cuda::kWarp;
-constexpr int kSide = 4;
-constexpr int kLanes = 4;
-constexpr int kSlab = cuda::kWarp * kLanes;
-constexpr int kBinsPerTurn = cuda::kWarp / 2;
-constexpr int kLoadsInFlight = 4;
+constexpr int kWeightsBytes = 20 << 10;
+constexpr int kPixels = 4;
+
+// A lane's channels are whole vectors, a warp's width apart.
+template <class T>
+struct Channels {
+  static constexpr int kVector = cuda::kVectorLength<T>;
+  static constexpr int kVectors = sizeof(T) == 2 ? 1 : 2;
+  static constexpr int kPerLane = kVectors * kVector;
+  static constexpr int kLoadsInFlight = 4 / kVectors;
+};
 
 struct Level {
   cuda::Divider across, down;
@@ -36,239 +42,220 @@ struct Tiling {
   const unsigned* order;
   const unsigned* starts;
   Level levels[kMostLevels];
-  cuda::Divider slabs, sensitive_bins;
+  cuda::Divider slabs, sensitive_bins, items;
   int padded;
+  int lane_bits;  // 2^lane_bits lanes cover a slab.
+  int batch;      // Boxes whose weights fit at once.
 };
 
-template <class Real>
-struct Visitor {
-  BoxAxis<Real> y, x;
-  Range<int> columns;
-  int number;
-};
-
-template <class Real>
-using Weights = Pack<Real, kSide>;
-
-// One bin's weights on the pixels from `first`: bin_weight, for four pixels at once.
-template <class Real>
-__device__ Weights<Real> weights_from(int method, BoxAxis<Real> axis, int bin, int first, int size) {
-  Weights<Real> weights = {};
-  if (is_rounded(method)) {
-#pragma unroll
-    for (int i = 0; i < kSide; ++i) weights[i] = bin_weight(method, axis, bin, first + i, size);
-    return weights;
-  }
-  const Real share = 1 / static_cast<Real>(axis.samples);
-  const Range<int> near = samples_near(axis, bin, static_cast<Real>(first - 1), static_cast<Real>(first + kSide));
-  for (int sample = near.begin; sample < near.end; ++sample) {
-    const Tap<Real> tap = tap_at(sample_position(axis, bin, sample), size);
-#pragma unroll
-    for (int i = 0; i < kSide; ++i) weights[i] = fma(weight_on(tap, first + i), share, weights[i]);
-  }
-  return weights;
-}
-
-// Adds the bins in two masks. A weight of 0 is skipped, or an infinite gradient would spread over the tile.
 template <class T>
-__device__ void add_bins(const T* gradients, int row_step, int column_step, unsigned rows, unsigned columns,
-                         const Weights<Wide<T>>* weights, Pack<Wide<T>, kLanes> (&sums)[kSide][kSide]) {
-  for (; rows != 0; rows &= rows - 1) {
-    const int row = trailing_zeros(rows);
-    Pack<Wide<T>, kLanes> line[kSide] = {};
-    for (unsigned left = columns; left != 0;) {
-      int column[kLoadsInFlight];
-      Pack<T, kLanes> loaded[kLoadsInFlight];
+using Sums = Pack<Wide<T>, Channels<T>::kVector>[kPixels][Channels<T>::kVectors];
+
+// 32 bins of a warp's list.
+template <class Real>
+struct Listed {
+  Pack<Real, kPixels> weights[cuda::kWarp];
+  int bins[cuda::kWarp];
+};
+
+// A weight of 0 is skipped, or an infinite gradient would spread over the quad.
+template <class T>
+__device__ void add_listed(const Tiling<T>& tiling, const Listed<Wide<T>>& listed, int count,
+                           const T* const (&channels)[Channels<T>::kVectors], Sums<T>& sums) {
+  using C = Channels<T>;
+  const int turns = cuda::kWarp >> tiling.lane_bits;
+  for (int first = cuda::lane_number() >> tiling.lane_bits; first < count; first += C::kLoadsInFlight * turns) {
+    Pack<T, C::kVector> loaded[C::kLoadsInFlight][C::kVectors];
 #pragma unroll
-      for (int t = 0; t < kLoadsInFlight; ++t, left &= left - 1) {
-        column[t] = __ffs(left) - 1;
-        loaded[t] = cuda::load_pack<kLanes>(cuda::advanced(gradients, row * row_step + (left != 0 ? column[t] : column[0]) * column_step));
-      }
+    for (int t = 0; t < C::kLoadsInFlight; ++t) {
+      const Long row = Long{listed.bins[min(first + t * turns, count - 1)]} * tiling.padded;
 #pragma unroll
-      for (int t = 0; t < kLoadsInFlight; ++t) {
-        if (column[t] < 0) break;
-        const Weights<Wide<T>> across = weights[kBinsPerTurn + column[t]];
-        const auto gradient = cuda::widen_pack(loaded[t]);
+      for (int v = 0; v < C::kVectors; ++v) loaded[t][v] = cuda::load_pack<C::kVector>(channels[v] + row);
+    }
 #pragma unroll
-        for (int x = 0; x < kSide; ++x) {
-          if (across[x] != 0) cuda::add_scaled(line[x], across[x], gradient);
+    for (int t = 0; t < C::kLoadsInFlight; ++t) {
+      if (first + t * turns >= count) continue;
+      const auto weights = listed.weights[first + t * turns];
+#pragma unroll
+      for (int v = 0; v < C::kVectors; ++v) {
+        const auto gradient = cuda::widen_pack(loaded[t][v]);
+#pragma unroll
+        for (int pixel = 0; pixel < kPixels; ++pixel) {
+          if (weights[pixel] != 0) cuda::add_scaled(sums[pixel][v], weights[pixel], gradient);
         }
       }
     }
-    const Weights<Wide<T>> down = weights[row];
-#pragma unroll
-    for (int y = 0; y < kSide; ++y) {
-      if (down[y] == 0) continue;
-#pragma unroll
-      for (int x = 0; x < kSide; ++x) cuda::add_scaled(sums[y][x], down[y], line[x]);
-    }
   }
 }
 
-struct Place {
-  int level, image, first_channel, sensitive_bin, top, left;
-};
-
+// Lane b counts the bins of box b that weigh on this warp's quad. Then, 32 at a time, each lane lists one of them.
 template <class T>
-__device__ Place place_of_block(const Params& p, const Tiling<T>& tiling) {
-  Place place{};
-  while (blockIdx.x < tiling.levels[place.level].first_block) ++place.level;
-  const Level& level = tiling.levels[place.level];
-  int number = blockIdx.x - level.first_block;
-  place.left = level.across.peel(number) * kSide * kWarps;
-  place.top = level.down.peel(number) * kSide;
-  place.first_channel = tiling.slabs.peel(number) * kSlab;
-  place.sensitive_bin = tiling.sensitive_bins.peel(number);
-  place.image = number;
-  return place;
-}
-
-// Half of the warp works out row weights and half column weights, 16 bins at a time.
-template <class T>
-__device__ void add_box(const Params& p, const Tiling<T>& tiling, const Place& place, const Visitor<Wide<T>>& box, int left,
-                        int channel, Weights<Wide<T>>* weights, Pack<Wide<T>, kLanes> (&sums)[kSide][kSide]) {
+__device__ void add_batch(const Params& p, const Tiling<T>& tiling, const Tile& tile,
+                          const TileWeights<Wide<T>>& weights, const int* visitors, int boxes,
+                          const T* const (&channels)[Channels<T>::kVectors], Sums<T>& sums) {
   using Real = Wide<T>;
-  const Map& map = p.maps[place.level];
-  Range<int> rows = {0, p.bins_y};
-  Range<int> columns = {0, p.bins_x};
-  if (is_position_sensitive(p.method)) {
-    rows = {place.sensitive_bin / p.bins_x, place.sensitive_bin / p.bins_x + 1};
-    columns = {place.sensitive_bin % p.bins_x, place.sensitive_bin % p.bins_x + 1};
-  } else if (max(p.bins_y, p.bins_x) > kBinsPerTurn) {
-    rows = bins_near<Real>(box.y, p.bins_y, place.top - 1, place.top + kSide);
-    columns = bins_near<Real>(box.x, p.bins_x, left - 1, left + kSide);
+  __shared__ Listed<Real> lists[kQuads];
+  const int quad = threadIdx.x / cuda::kWarp;
+  const int lane = cuda::lane_number();
+  const int first_item = min(lane, boxes - 1) * tiling.items.divisor;
+  const Range<int> rows = weights.bins_on(first_item, tile.bins.y, 0);
+  const Range<int> columns = weights.bins_on(first_item + tile.bins.y, tile.bins.x, quad);
+  const int own = lane < boxes ? (rows.end - rows.begin) * (columns.end - columns.begin) : 0;
+  int before = own;
+#pragma unroll
+  for (int distance = 1; distance < cuda::kWarp; distance *= 2) {
+    const int other = __shfl_up_sync(cuda::kAllLanes, before, distance);
+    if (lane >= distance) before += other;
   }
-  const bool is_row = cuda::lane_number() < kBinsPerTurn;
-  for (int row = rows.begin; row < rows.end; row += kBinsPerTurn) {
-    for (int column = columns.begin; column < columns.end; column += kBinsPerTurn) {
-      const int bin = (is_row ? row : column) + cuda::lane_number() % kBinsPerTurn;
-      const Weights<Real> mine = weights_from(p.method, is_row ? box.y : box.x, bin, is_row ? place.top : left, is_row ? map.height : map.width);
-      const bool counts = bin < (is_row ? rows.end : columns.end) && mine[0] + mine[1] + mine[2] + mine[3] > 0;
-      const unsigned live = __ballot_sync(cuda::kAllLanes, counts);
-      if (live >> kBinsPerTurn == 0) continue;
-      weights[cuda::lane_number()] = mine;
-      __syncwarp();
-      const T* first = tiling.gradients + (Long{box.number * p.bins_y + row} * p.bins_x + column) * tiling.padded + channel;
-      add_bins(first, p.bins_x * tiling.padded, tiling.padded, live & 0xffff, live >> kBinsPerTurn, weights, sums);
-      __syncwarp();
+  const int total = __shfl_sync(cuda::kAllLanes, before, cuda::kWarp - 1);
+  before -= own;
+
+  for (int first = 0; first < total; first += cuda::kWarp) {
+    const int wanted = min(first + lane, total - 1);
+    int box = 0;
+#pragma unroll
+    for (int step = cuda::kWarp / 2; step > 0; step /= 2)
+      box += __shfl_sync(cuda::kAllLanes, before, box + step) <= wanted ? step : 0;
+    const int within = wanted - __shfl_sync(cuda::kAllLanes, before, box);
+    const int width = __shfl_sync(cuda::kAllLanes, columns.end - columns.begin, box);
+    const int down = __fdividef(within + 0.5f, width);  // Exact for numbers this small.
+    const int row = __shfl_sync(cuda::kAllLanes, rows.begin, box) + down;
+    const int column = __shfl_sync(cuda::kAllLanes, columns.begin, box) + within - down * width;
+    const auto y = cuda::load_pack<2>(weights.down + (box * tile.bins.y + row) * kTileHeight);
+    const auto x = cuda::load_pack<2>(weights.across + (box * tile.bins.x + column) * weights.kColumnPitch + 2 * quad);
+    lists[quad].weights[lane] = {{y[0] * x[0], y[0] * x[1], y[1] * x[0], y[1] * x[1]}};
+    lists[quad].bins[lane] = (visitors[box] * p.bins_y + tile.first_bin.y + row) * p.bins_x + tile.first_bin.x + column;
+    __syncwarp();
+    add_listed(tiling, lists[quad], min(cuda::kWarp, total - first), channels, sums);
+    __syncwarp();
+  }
+}
+
+// A lane holds channels of a pixel. Planar maps want 16 pixels of a channel, so the block turns a row at a time.
+template <class T>
+__device__ void store_tile(const Params& p, const Tiling<T>& tiling, const Tile& tile, T* corner, int channels,
+                           Sums<T>& sums) {
+  using C = Channels<T>;
+  constexpr int kPitch = cuda::kWarp * C::kPerLane + C::kVector;
+  const Map& map = p.maps[tile.level];
+  const int lanes = 1 << tiling.lane_bits;
+  for (int distance = lanes; distance < cuda::kWarp; distance *= 2) {
+#pragma unroll
+    for (int at = 0; at < kPixels * C::kPerLane; ++at) {
+      auto& sum = sums[at / C::kPerLane][at / C::kVector % C::kVectors][at % C::kVector];
+      sum += __shfl_xor_sync(cuda::kAllLanes, sum, distance);
     }
   }
-}
-
-template <class Real>
-__device__ Range<int> reach_of_bin(BoxAxis<Real> axis, int bin, int size) {
-  const Real start = axis.start + static_cast<Real>(bin) * axis.bin;
-  return pixels_reached(lesser(start, start + axis.bin), greater(start, start + axis.bin), size);
-}
-
-// Lists the boxes among 128 that meet the block's tile, in order, and returns their number.
-template <class T>
-__device__ int list_visitors(const Params& p, const Tiling<T>& tiling, const Place& place, unsigned at, unsigned end,
-                             Visitor<Wide<T>>* visitors) {
-  __shared__ int found[kWarps];
-  const int number = tiling.order[min(at, end - 1)];
-  const Box<Wide<T>>& box = tiling.boxes[number];
-  Visitor<Wide<T>> visitor{box.y, box.x, box.columns, number};
-  Range<int> rows = box.rows;
-  if (is_position_sensitive(p.method)) {
-    rows = reach_of_bin(box.y, place.sensitive_bin / p.bins_x, p.maps[0].height);
-    visitor.columns = reach_of_bin(box.x, place.sensitive_bin % p.bins_x, p.maps[0].width);
-  }
-  const bool visits = at < end && meets(rows, place.top, kSide) && meets(visitor.columns, place.left, kSide * kWarps);
-  const unsigned visiting = __ballot_sync(cuda::kAllLanes, visits);
-  if (cuda::lane_number() == 0) found[threadIdx.x / cuda::kWarp] = __popc(visiting);
-  __syncthreads();
-  int position = __popc(visiting & cuda::lanes_below());
-  int count = 0;
+  const bool is_direct = tiling.levels[tile.level].stores_vectors;
+  const int channel_step = map.c * tiling.sensitive_bins.divisor;
+  T* turned = cuda::dynamic_shared<T>();
 #pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) {
-    position += warp < threadIdx.x / cuda::kWarp ? found[warp] : 0;
-    count += found[warp];
-  }
-  if (visits) visitors[position] = visitor;
-  __syncthreads();
-  return count;
-}
-
-// A lane holds four channels of a pixel. Planar maps want 16 pixels of a channel, so the block turns a row at a time.
-template <class T>
-__device__ void store_tile(const Params& p, const Tiling<T>& tiling, const Place& place,
-                           const Pack<Wide<T>, kLanes> (&sums)[kSide][kSide], T (*turned)[kSlab + kLanes]) {
-  constexpr int kWidth = kSide * kWarps;
-  const Map& map = p.maps[place.level];
-  const int warp = threadIdx.x / cuda::kWarp;
-  const int channels = min(Long{kSlab}, p.channels - place.first_channel);
-  const Long channel_step = map.c * tiling.sensitive_bins.divisor;
-  T* corner = tiling.maps[place.level] + place.image * map.n + place.sensitive_bin * map.c + place.first_channel * channel_step +
-              place.top * map.y + place.left * map.x;
+  for (int y = 0; y < kTileHeight; ++y) {
+    if (tile.top + y >= map.height) break;
+    if (!is_direct) __syncthreads();
 #pragma unroll
-  for (int y = 0; y < kSide; ++y) {
-    if (place.top + y >= map.height) break;
-    if (tiling.levels[place.level].stores_vectors) {
-#pragma unroll
-      for (int x = 0; x < kSide; ++x) {
-        if (place.left + warp * kSide + x >= map.width || cuda::lane_number() * kLanes >= channels) break;
-        cuda::store_pack(corner + y * map.y + (warp * kSide + x) * map.x + cuda::lane_number() * kLanes, cuda::narrow_pack<T>(sums[y][x]));
-      }
-      continue;
+    for (int at = 0; at < 2 * C::kVectors; ++at) {
+      const int x = threadIdx.x / cuda::kWarp * 2 + at % 2;
+      const int channel = (at / 2 * lanes + cuda::lane_number()) * C::kVector;
+      if (cuda::lane_number() >= lanes || channel >= channels || tile.left + x >= map.width) continue;
+      const auto values = cuda::narrow_pack<T>(sums[2 * y + at % 2][at / 2]);
+      is_direct ? cuda::store_pack(corner + y * map.y + x * map.x + channel, values)
+                : cuda::store_pack(turned + x * kPitch + channel, values);
     }
+    if (is_direct) continue;
     __syncthreads();
+    const int x = threadIdx.x % kTileWidth;
+    if (tile.left + x >= map.width) continue;
+    for (int channel = threadIdx.x / kTileWidth * C::kVector; channel < channels;
+         channel += kTileThreads / kTileWidth * C::kVector) {
+      const auto values = cuda::load_pack<C::kVector>(turned + x * kPitch + channel);
 #pragma unroll
-    for (int x = 0; x < kSide; ++x) cuda::store_pack(&turned[warp * kSide + x][cuda::lane_number() * kLanes], cuda::narrow_pack<T>(sums[y][x]));
-    __syncthreads();
-    const int x = threadIdx.x % kWidth;
-    if (place.left + x >= map.width) continue;
-    T* column = corner + y * map.y + x * map.x;
-#pragma unroll 2
-    for (int channel = threadIdx.x / kWidth * kLanes; channel < channels; channel += kThreads / kWidth * kLanes) {
-      const Pack<T, kLanes> values = cuda::load_pack<kLanes>(&turned[x][channel]);
-#pragma unroll
-      for (int v = 0; v < kLanes; ++v) {
-        if (channel + v < channels) column[(channel + v) * channel_step] = values[v];
+      for (int v = 0; v < C::kVector; ++v) {
+        if (channel + v < channels)
+          *cuda::advanced(corner + y * map.y + x * map.x, (channel + v) * channel_step) = values[v];
       }
     }
   }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kTileThreads, 4)
     gather_tiles(const __grid_constant__ Params p, const __grid_constant__ Tiling<T> tiling) {
-  using Real = Wide<T>;
-  __shared__ Visitor<Real> visitors[2 * kThreads];
-  __shared__ Weights<Real> weights[kWarps][cuda::kWarp];
-  __shared__ alignas(cuda::kVectorBytes) T turned[kSide * kWarps][kSlab + kLanes];
-  const Place place = place_of_block(p, tiling);
-  const int warp = threadIdx.x / cuda::kWarp;
-  const int left = place.left + warp * kSide;
-  const int channel = min(place.first_channel + cuda::lane_number() * kLanes, tiling.padded - kLanes);
-  const unsigned end = tiling.starts[image_key(&p, place.level, place.image) + 1];
+  using C = Channels<T>;
+  __shared__ int visitors[2 * kTileThreads];
+  Tile tile{};
+  while (blockIdx.x < tiling.levels[tile.level].first_block) ++tile.level;
+  const Level& level = tiling.levels[tile.level];
+  tile.image = blockIdx.x - level.first_block;
+  tile.left = level.across.peel(tile.image) * kTileWidth;
+  tile.top = level.down.peel(tile.image) * kTileHeight;
+  const int first_channel = tiling.slabs.peel(tile.image) * cuda::kWarp * C::kPerLane;
+  const int sensitive_bin = tiling.sensitive_bins.peel(tile.image);
+  const bool one_bin = is_position_sensitive(p.method);
+  tile.first_bin = one_bin ? int2{sensitive_bin % p.bins_x, sensitive_bin / p.bins_x} : int2{0, 0};
+  tile.bins = one_bin ? int2{1, 1} : int2{p.bins_x, p.bins_y};
 
-  Pack<Real, kLanes> sums[kSide][kSide] = {};
-  for (unsigned at = tiling.starts[image_key(&p, place.level, place.image)]; at < end;) {
-    // Listing many boxes at once lets the warps drift apart between barriers.
+  const T* channels[C::kVectors];
+#pragma unroll
+  for (int v = 0; v < C::kVectors; ++v) {
+    const int vector = (v << tiling.lane_bits) + (cuda::lane_number() & ((1 << tiling.lane_bits) - 1));
+    channels[v] = tiling.gradients + min(first_channel + vector * C::kVector, tiling.padded - C::kVector);
+  }
+  const TileWeights<Wide<T>> weights(tile.bins, tiling.batch);
+  const unsigned end = tiling.starts[image_key(&p, tile.level, tile.image) + 1];
+  Sums<T> sums = {};
+  for (unsigned at = tiling.starts[image_key(&p, tile.level, tile.image)]; at < end;) {
     int count = 0;
-    for (; at < end && count <= kThreads; at += kThreads) count += list_visitors(p, tiling, place, at + threadIdx.x, end, visitors + count);
-    for (int visitor = 0; visitor < count; ++visitor) {
-      if (meets(visitors[visitor].columns, left, kSide)) add_box(p, tiling, place, visitors[visitor], left, channel, weights[warp], sums);
+    for (; at < end && count <= kTileThreads; at += kTileThreads) {
+      const int number = tiling.order[min(at + threadIdx.x, end - 1)];
+      count += list_visitors(p, tile, tiling.boxes, number, at + threadIdx.x < end, visitors + count);
+    }
+    for (int first = 0; first < count; first += tiling.batch) {
+      const int boxes = min(tiling.batch, count - first);
+      if (first > 0) __syncthreads();
+      for (int number = threadIdx.x; number < boxes * tiling.items.divisor; number += kTileThreads) {
+        int slot = number;
+        const int item = tiling.items.peel(slot);
+        weights.fill(p, tile, tiling.boxes[visitors[first + slot]], slot, item);
+      }
+      __syncthreads();
+      add_batch(p, tiling, tile, weights, visitors + first, boxes, channels, sums);
     }
   }
-  store_tile(p, tiling, place, sums, turned);
+  const Map& map = p.maps[tile.level];
+  const Long channel = first_channel * tiling.sensitive_bins.divisor + sensitive_bin;
+  T* corner = tiling.maps[tile.level] + tile.image * map.n + channel * map.c + tile.top * map.y + tile.left * map.x;
+  store_tile(p, tiling, tile, corner, min(Long{cuda::kWarp * C::kPerLane}, p.channels - first_channel), sums);
 }
 
 template <class T>
-Long block_count(const Problem& problem, Tiling<T>& tiling) {
+int weights_bytes_per_box(const Params& p) {
+  return TileWeights<Wide<T>>::bytes_per_box(is_position_sensitive(p.method) ? int2{1, 1} : int2{p.bins_x, p.bins_y});
+}
+
+// Fills in the sizes, and returns the number of blocks.
+template <class T>
+Long lay_out(const Problem& problem, Tiling<T>& tiling) {
+  using C = Channels<T>;
   const Params& p = problem.params;
-  tiling.slabs = cuda::Divider(ceil_div<Long>(p.channels, kSlab));
+  tiling.padded = static_cast<int>(padded_channels<T>(p.channels));
+  tiling.slabs = cuda::Divider(ceil_div<Long>(p.channels, cuda::kWarp * C::kPerLane));
+  tiling.lane_bits = cuda::bits_for(lesser<Long>(ceil_div<Long>(p.channels, C::kPerLane), cuda::kWarp));
   tiling.sensitive_bins = cuda::Divider(problem.map_channels() / p.channels);
+  tiling.items = cuda::Divider(is_position_sensitive(p.method) ? 2 : p.bins_y + p.bins_x);
+  tiling.batch = lesser(kWeightsBytes / weights_bytes_per_box<T>(p), cuda::kWarp);
   Long blocks = 0;
   for (int number = p.levels - 1; number >= 0; --number) {
     const Map& map = p.maps[number];
     tiling.maps[number] = typed<T>(problem.maps[number]);
-    const bool vectors = map.c * tiling.sensitive_bins.divisor == 1 && (p.channels | map.n | map.y | map.x) % kLanes == 0 &&
+    const bool vectors = map.c * tiling.sensitive_bins.divisor == 1 &&
+                         (p.channels | map.n | map.y | map.x) % C::kVector == 0 &&
                          cuda::is_aligned(problem.maps[number], cuda::kVectorBytes);
-    const Level& level = tiling.levels[number] = {cuda::Divider(ceil_div(map.width, kSide * kWarps)),
-                                                  cuda::Divider(ceil_div(map.height, kSide)), static_cast<int>(blocks), vectors};
-    blocks += p.images * level.across.divisor * level.down.divisor * tiling.slabs.divisor * tiling.sensitive_bins.divisor;
+    const Level& level =
+        tiling.levels[number] = {cuda::Divider(ceil_div(map.width, kTileWidth)),
+                                 cuda::Divider(ceil_div(map.height, kTileHeight)), static_cast<int>(blocks), vectors};
+    blocks +=
+        p.images * level.across.divisor * level.down.divisor * tiling.slabs.divisor * tiling.sensitive_bins.divisor;
   }
   return blocks;
 }
@@ -276,27 +263,35 @@ Long block_count(const Problem& problem, Tiling<T>& tiling) {
 template <class T>
 void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
-  cuda::Launcher launcher(context);
+  Tiling<T> tiling{};
+  const Long blocks = lay_out(problem, tiling);
   BoxesByImage<T> grouped;
-  const Long padded = padded_channels<T>(p.channels);
   T* gradients = nullptr;
   carve_workspace(context, [&](Carver& carver) {
     grouped.template carve<cuda::Launcher>(carver, p);
-    gradients = carver.take<T>(p.boxes * problem.bins() * padded);
+    gradients = carver.take<T>(p.boxes * problem.bins() * tiling.padded);
   });
+  cuda::Launcher launcher(context);
   grouped.fill(launcher, problem);
-  launch_repack<T>(context, {p.boxes, p.channels, p.bins_y, p.bins_x}, {p.k, p.c, p.y, p.x}, typed<T>(problem.pooled), gradients);
-  Tiling<T> tiling{gradients, {}, grouped.boxes, grouped.sort.order, grouped.starts};
-  tiling.padded = static_cast<int>(padded);
-  const Long blocks = block_count(problem, tiling);
-  cuda::launch(context, gather_tiles<T>, {blocks, kThreads}, p, tiling);
+  launch_repack<T>(context, {p.boxes, p.channels, p.bins_y, p.bins_x}, {p.k, p.c, p.y, p.x}, typed<T>(problem.pooled),
+                   gradients);
+  tiling.gradients = gradients;
+  tiling.boxes = grouped.boxes;
+  tiling.order = grouped.sort.order;
+  tiling.starts = grouped.starts;
+  cuda::launch(context, gather_tiles<T>, {blocks, kTileThreads, kWeightsBytes}, p, tiling);
 }
 
 }  // namespace
 
 bool tiles_applies(const Problem& problem) {
-  Tiling<float> tiling{};
-  return is_upright_and_small(problem) && problem.params.method != kPool && block_count(problem, tiling) < kMaxInt;
+  if (!is_upright_and_small(problem) || problem.params.method == kPool) return false;
+  bool fits = false;
+  with_float_type(problem.dtype, [&](auto element) {
+    Tiling<decltype(element)> tiling{};
+    fits = lay_out(problem, tiling) < kMaxInt && tiling.batch > 0;
+  });
+  return fits;
 }
 
 void run_tiles(const Context& context, const Problem& problem) {

@@ -16,7 +16,9 @@ enum { kMaskTile = 8, kMaskBits = 32 };
 MP_FN Long mask_tiles_across(Map map) { return ceil_div<Long>(map.width, kMaskTile); }
 MP_FN Long mask_tiles(Map map) { return ceil_div<Long>(map.height, kMaskTile) * mask_tiles_across(map); }
 
-MP_FN bool meets(Range<int> pixels, Long first, int count) { return pixels.begin < first + count && pixels.end > first; }
+MP_FN bool meets(Range<int> pixels, Long first, int count) {
+  return pixels.begin < first + count && pixels.end > first;
+}
 
 // Where each image's boxes start in the sorted order, and where the last one's end.
 template <class T, class Keys, class Out, class P>
@@ -63,7 +65,8 @@ MP_FN Real share_of(P p, Map map, Box<Real> box, Bin bin, Pixel pixel, int winne
                          pixel);
   }
   if (p->method == kAlignRotated) {
-    const SampleRanges near = samples_around(box, bin, {static_cast<Real>(pixel.y), static_cast<Real>(pixel.x)}, {1, 1});
+    const SampleRanges near =
+        samples_around(box, bin, {static_cast<Real>(pixel.y), static_cast<Real>(pixel.x)}, {1, 1});
     Real sum = 0;
     for (int y = near.y.begin; y < near.y.end; ++y) {
       for (int x = near.x.begin; x < near.x.end; ++x) sum += sample_weight(map, sample_point(box, bin, y, x), pixel);

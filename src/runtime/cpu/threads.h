@@ -15,8 +15,8 @@ void parallel_for(const Context& context, Long count, Long grain, Body body) {
   if (count <= grain) return body(Long{0}, count);
   const ParallelFor threads = context.parallel_for != nullptr ? context.parallel_for : default_parallel_for;
   threads(
-      0, count, grain, [](std::int64_t begin, std::int64_t end, void* state) { (*static_cast<Body*>(state))(begin, end); },
-      &body);
+      0, count, grain,
+      [](std::int64_t begin, std::int64_t end, void* state) { (*static_cast<Body*>(state))(begin, end); }, &body);
 }
 
 }  // namespace millpond::cpu

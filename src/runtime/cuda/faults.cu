@@ -19,6 +19,7 @@ constexpr int kMaxDevices = 64;
 __device__ int claimed;
 
 struct DeviceState {
+  std::atomic<bool> is_used{false};
   std::atomic<FaultRecord*> record{nullptr};
   int* claimed = nullptr;
 };
@@ -46,9 +47,9 @@ void wait_and_raise(int device) {
   const FaultRecord record = std::exchange(*devices[device].record, {});
   check(cudaMemset(devices[device].claimed, 0, sizeof(int)));
   check(cudaDeviceSynchronize());
-  throw DeferredError(StatusCode::kIndexOutOfRange, operator_names[record.operator_id - 1] + ": " +
-                                                        describe(record.fault) + " (met on cuda:" +
-                                                        std::to_string(device) + ", which skipped it)");
+  throw DeferredError(StatusCode::kIndexOutOfRange,
+                      operator_names[record.operator_id - 1] + ": " + describe(record.fault) +
+                          " (met on cuda:" + std::to_string(device) + ", which skipped it)");
 }
 
 }  // namespace
@@ -70,8 +71,8 @@ FaultFlag fault_flag(const Context& context) {
 }
 
 DeviceScope::DeviceScope(const Context& context) {
-  require(context.device_index >= 0 && context.device_index < kMaxDevices, "the device index is ",
-          context.device_index, ", but must be at least 0 and less than ", kMaxDevices);
+  require(context.device_index >= 0 && context.device_index < kMaxDevices, "the device index is ", context.device_index,
+          ", but must be at least 0 and less than ", kMaxDevices);
   int current = 0;
   check(cudaGetDevice(&current));
   if (current == context.device_index) return;
@@ -84,6 +85,7 @@ DeviceScope::~DeviceScope() {
 }
 
 void raise_earlier_fault(const Context& context) {
+  devices[context.device_index].is_used.store(true, std::memory_order_relaxed);
   if (has_fault(context.device_index) && !is_capturing(context)) wait_and_raise(context.device_index);
 }
 
@@ -96,7 +98,7 @@ void finish_call(const Context& context) {
 void check_all_devices() {
   Context context;
   for (context.device_index = 0; context.device_index < kMaxDevices; ++context.device_index) {
-    if (devices[context.device_index].record == nullptr) continue;
+    if (!devices[context.device_index].is_used) continue;
     const DeviceScope scope(context);
     wait_and_raise(context.device_index);
   }

@@ -1,6 +1,5 @@
 // Lets a warp add to a table that it alone owns, in a fixed order: lanes with equal keys combine before one writes.
 #pragma once
-#include <cstdlib>
 
 #include "runtime/cuda/launch.cuh"
 #include "runtime/cuda/pack.cuh"
@@ -19,17 +18,19 @@ __device__ T shuffle(const T& value, int from_lane) {
 }
 
 // The active lanes whose key equals this lane's, or this lane alone if it is not active.
+__device__ inline unsigned peers_of(unsigned key, bool active) {
+  const unsigned peers = __match_any_sync(kAllLanes, key) & __ballot_sync(kAllLanes, active);
+  return active ? peers : 1u << lane_number();
+}
+
+// The same by one vote per bit, which has the higher throughput for keys of up to ten bits.
 __device__ inline unsigned peers_of(unsigned key, int key_bits, bool active) {
   unsigned peers = __ballot_sync(kAllLanes, active);
-  if (key_bits < 0) {
-    peers &= __match_any_sync(kAllLanes, key);
-  } else {
 #pragma unroll 4
-    for (int bit = 0; bit < key_bits; ++bit) {
-      const bool is_set = key >> bit & 1;
-      const unsigned set = __ballot_sync(kAllLanes, is_set);
-      peers &= is_set ? set : ~set;
-    }
+  for (int bit = 0; bit < key_bits; ++bit) {
+    const bool is_set = key >> bit & 1;
+    const unsigned set = __ballot_sync(kAllLanes, is_set);
+    peers &= is_set ? set : ~set;
   }
   return active ? peers : 1u << lane_number();
 }
@@ -51,6 +52,6 @@ __device__ bool combine_peers(unsigned peers, T& value, Combine combine) {
   return leads;
 }
 
-inline int bits_for(Long count) { return getenv("MP_MATCH") ? -1 : count > 1 ? 64 - __builtin_clzl(count - 1) : 0; }
+inline int bits_for(Long count) { return count > 1 ? 64 - __builtin_clzl(count - 1) : 0; }
 
 }  // namespace millpond::cuda

@@ -1,7 +1,7 @@
 // Which kernel runs on the CPU.
 #include "core/choice.h"
-#include "scatter/launches.h"
 #include "runtime/cpu/launcher.h"
+#include "scatter/launches.h"
 
 namespace millpond::scatter {
 namespace {
@@ -12,7 +12,9 @@ constexpr Rule<Problem> kRules[] = {
 
 }  // namespace
 
-void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) { choose_and_run(kRules, context, problem); }
+void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
+  choose_and_run(kRules, context, problem);
+}
 
 bool sorts_on(OnCpu /*device*/, const Problem& /*problem*/) { return true; }
 

@@ -94,7 +94,8 @@ template <class T>
 void launch(const Context& context, const Problem& given) {
   const Params& p = given.params;
   const bool adds = is_additive(p.options.reduce);
-  const bool counts = adds ? p.options.reduce == kMean || p.options.include_self == 0 : p.has_record != 0 || !Scalar<T>::kIsFloat;
+  const bool counts =
+      adds ? p.options.reduce == kMean || p.options.include_self == 0 : p.has_record != 0 || !Scalar<T>::kIsFloat;
   const Long cells = target_count(&p);
   const Long bytes = cells * (sizeof(Cell<T>) + (counts ? sizeof(unsigned) : 0));
   char* memory = nullptr;
@@ -111,7 +112,8 @@ void launch(const Context& context, const Problem& given) {
         if constexpr (Scalar<T>::kIsFloat) {
           if (counts) cuda::launch(context, meet_in_table<T, true>, grid, p, members, table);
         }
-        cuda::launch(context, conclude_table<T>, cuda::grid_for(cells, kThreads), p, members, table, Targets<T>(problem, 1));
+        cuda::launch(context, conclude_table<T>, cuda::grid_for(cells, kThreads), p, members, table,
+                     Targets<T>(problem, 1));
       });
 }
 

@@ -40,8 +40,9 @@ __device__ B joined(int reduce, const B& a, const B& b) {
 }
 
 template <class T, int kReduce>
-__global__ void __launch_bounds__(kThreads) fill_bins(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
-                                                      int targets, int target_bits, int stretch, Bin<Wide<T>, kReduce>* results) {
+__global__ void __launch_bounds__(kThreads)
+    fill_bins(const __grid_constant__ Params p, const __grid_constant__ Members<T> members, int targets,
+              int target_bits, int stretch, Bin<Wide<T>, kReduce>* results) {
   using B = Bin<Wide<T>, kReduce>;
   constexpr int N = kMembersPerThread;
   const int reduce = reduction_of<kReduce>(p);
@@ -63,7 +64,8 @@ __global__ void __launch_bounds__(kThreads) fill_bins(const __grid_constant__ Pa
       const bool active = bin[n] != members.kNoTarget;
       const unsigned peers = cuda::peers_of(bin[n], target_bits, active);
       B mine(partial_of(reduce, widen(values[n]), entries[n]));
-      const bool leads = cuda::combine_peers(peers, mine, [&](const B& a, const B& b) { return B(combine(reduce, a.members(), b.members())); });
+      const bool leads = cuda::combine_peers(
+          peers, mine, [&](const B& a, const B& b) { return B(combine(reduce, a.members(), b.members())); });
       if (leads && active) bins[bin[n]] = joined(reduce, bins[bin[n]], B(mine.members(), __popc(peers)));
       __syncwarp();
     }
@@ -78,8 +80,9 @@ __global__ void __launch_bounds__(kThreads) fill_bins(const __grid_constant__ Pa
 }
 
 template <class T, int kReduce>
-__global__ void __launch_bounds__(cuda::kWarp) join_bins(const __grid_constant__ Params p, const Members<T> members, int blocks,
-                                                         const Bin<Wide<T>, kReduce>* results, const Targets<T> targets) {
+__global__ void __launch_bounds__(cuda::kWarp)
+    join_bins(const __grid_constant__ Params p, const Members<T> members, int blocks,
+              const Bin<Wide<T>, kReduce>* results, const Targets<T> targets) {
   using B = Bin<Wide<T>, kReduce>;
   const int reduce = reduction_of<kReduce>(p);
   const int share = ceil_div(blocks, cuda::kWarp);
@@ -88,7 +91,8 @@ __global__ void __launch_bounds__(cuda::kWarp) join_bins(const __grid_constant__
   for (int block = threadIdx.x * share; block < min((threadIdx.x + 1) * share, blocks); ++block) {
     total = joined(reduce, total, results[blockIdx.x * blocks + block]);
   }
-  if (!cuda::combine_peers(cuda::kAllLanes, total, [&](const B& a, const B& b) { return joined(reduce, a, b); })) return;
+  if (!cuda::combine_peers(cuda::kAllLanes, total, [&](const B& a, const B& b) { return joined(reduce, a, b); }))
+    return;
   const Three at = members.target_at(blockIdx.x);
   const Partial<Wide<T>> all[1] = {total.members()};
   targets.template store<true>(reduce, p, at, targets.template load_self<1>(p, at, total.count > 0), all, total.count);
@@ -110,9 +114,10 @@ void launch(const Context& context, const Problem& given) {
       launcher, given, [&](Carver& carver) { results = carver.take<B>(Long{targets} * blocks); },
       [&](const Problem& problem) {
         const Members<T> members(context, problem);
-        cuda::launch(context, fill_bins<T, kReduce>, {blocks, kThreads, kWarps * targets * sizeof(B)}, p, members, targets,
-                     cuda::bits_for(targets), static_cast<int>(stretch), results);
-        cuda::launch(context, join_bins<T, kReduce>, {targets, cuda::kWarp}, p, members, blocks, results, Targets<T>(problem, 1));
+        cuda::launch(context, fill_bins<T, kReduce>, {blocks, kThreads, kWarps * targets * sizeof(B)}, p, members,
+                     targets, cuda::bits_for(targets), static_cast<int>(stretch), results);
+        cuda::launch(context, join_bins<T, kReduce>, {targets, cuda::kWarp}, p, members, blocks, results,
+                     Targets<T>(problem, 1));
       });
 }
 

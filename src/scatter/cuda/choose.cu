@@ -10,7 +10,8 @@ Long row_bytes(const Problem& problem) { return problem.params.inner * static_ca
 // Each block of 16 slots and 32 vectors reads the whole index.
 bool is_mini_batch(const Problem& problem) {
   const Params& p = problem.params;
-  const Long warps_per_row = rows_are_vectors(problem) ? ceil_div<Long>(row_bytes(problem), 512) : ceil_div<Long>(p.inner, 32);
+  const Long warps_per_row =
+      rows_are_vectors(problem) ? ceil_div<Long>(row_bytes(problem), 512) : ceil_div<Long>(p.inner, 32);
   return ceil_div<Long>(p.slots, 16) * warps_per_row * (p.entries + 2048) <= Long{1} << 22;
 }
 
@@ -20,7 +21,8 @@ bool has_narrow_rows(const Problem& problem) { return row_bytes(problem) <= 32; 
 bool fills_its_targets(const Problem& problem) {
   const Params& p = problem.params;
   const bool visits_all_anyway = p.in_place == 0 && p.slots <= 16 * p.entries;
-  return (has_narrow_rows(problem) || (!is_float(problem.dtype) && p.inner < 32)) && (visits_all_anyway || p.slots <= 4 * p.entries);
+  return (has_narrow_rows(problem) || (!is_float(problem.dtype) && p.inner < 32)) &&
+         (visits_all_anyway || p.slots <= 4 * p.entries);
 }
 
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
@@ -28,7 +30,8 @@ constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on
 constexpr Rule<Problem> kReduce[] = {
     {"bins", bins_applies, has_narrow_rows, run_bins, "all targets fit in shared memory"},
     {"scan", scan_applies, is_mini_batch, run_scan, "one launch"},
-    {"atomics", atomics_applies, fills_its_targets, run_atomics, "the order cannot show, and narrow rows do not repay a sort"},
+    {"atomics", atomics_applies, fills_its_targets, run_atomics,
+     "the order cannot show, and narrow rows do not repay a sort"},
     {"sorted", sorted_applies, always, run_sorted, "each row is read once, in vectors"},
     kPortable,
 };

@@ -43,9 +43,11 @@ struct Members {
       lanes[n] = outer * slots.divisor * inner.divisor + column;
     }
     read_keys(
-        index, faults, p.keying, [&](int n) { return numbers[n]; }, [&](int n) { return first + n * step < end; }, targets);
+        index, faults, p.keying, [&](int n) { return numbers[n]; }, [&](int n) { return first + n * step < end; },
+        targets);
 #pragma unroll
-    for (int n = 0; n < N; ++n) targets[n] = targets[n] < slots.divisor ? targets[n] * inner.divisor + lanes[n] : kNoTarget;
+    for (int n = 0; n < N; ++n)
+      targets[n] = targets[n] < slots.divisor ? targets[n] * inner.divisor + lanes[n] : kNoTarget;
   }
 
   __device__ Three target_at(int number) const {

@@ -1,7 +1,7 @@
 // The portable kernels, built for CUDA.
+#include "runtime/cuda/launcher.cuh"
 #include "scatter/cuda/kernels.cuh"
 #include "scatter/launches.h"
-#include "runtime/cuda/launcher.cuh"
 
 namespace millpond::scatter {
 

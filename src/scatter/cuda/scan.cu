@@ -58,7 +58,9 @@ __device__ int list_members(const Params& p, const void* index, cuda::FaultFlag 
     if (turn >= turns) break;
     const bool is_ours = slots[turn] >> kSlotBits == 0;
     const unsigned ours = __ballot_sync(cuda::kAllLanes, is_ours);
-    if (is_ours) list[at + __popc(ours & cuda::lanes_below())] = {static_cast<unsigned short>(entry_at(turn)), static_cast<unsigned short>(slots[turn])};
+    if (is_ours)
+      list[at + __popc(ours & cuda::lanes_below())] = {static_cast<unsigned short>(entry_at(turn)),
+                                                       static_cast<unsigned short>(slots[turn])};
     at += __popc(ours);
   }
   __syncthreads();
@@ -67,8 +69,8 @@ __device__ int list_members(const Params& p, const void* index, cuda::FaultFlag 
 
 // Combines the members of `slot` in a stretch of the list into `total`, and returns their number.
 template <class T, int V>
-__device__ int add_listed(int reduce, const Params& p, const T* column, const Listed* list, Range<int> stretch, int slot,
-                          Partial<Wide<T>> (&total)[V]) {
+__device__ int add_listed(int reduce, const Params& p, const T* column, const Listed* list, Range<int> stretch,
+                          int slot, Partial<Wide<T>> (&total)[V]) {
   int count = 0;
   for (int first = stretch.begin; first < stretch.end; first += cuda::kWarp) {
     const int at = first + cuda::lane_number();
@@ -95,8 +97,9 @@ __device__ int add_listed(int reduce, const Params& p, const T* column, const Li
 }
 
 template <class T, int V, int kReduce>
-__global__ void __launch_bounds__(kThreads) scan_index(const __grid_constant__ Params p, const T* src, const void* index,
-                                                       cuda::FaultFlag faults, const Targets<T> targets) {
+__global__ void __launch_bounds__(kThreads)
+    scan_index(const __grid_constant__ Params p, const T* src, const void* index, cuda::FaultFlag faults,
+               const Targets<T> targets) {
   using W = Wide<T>;
   constexpr int kLongList = 256;
   __shared__ Listed list[kMostEntries];
@@ -107,7 +110,8 @@ __global__ void __launch_bounds__(kThreads) scan_index(const __grid_constant__ P
   const int warp = threadIdx.x / cuda::kWarp;
   const bool together = listed > kLongList;
   const int share = ceil_div(listed, kWarps);
-  const Range<int> stretch = together ? Range<int>{warp * share, min((warp + 1) * share, listed)} : Range<int>{0, listed};
+  const Range<int> stretch =
+      together ? Range<int>{warp * share, min((warp + 1) * share, listed)} : Range<int>{0, listed};
   const int vectors = p.inner / V;
   const int slots = min(1L << kSlotBits, p.slots - (blockIdx.x << kSlotBits));
   const int vector = blockIdx.y * cuda::kWarp + cuda::lane_number();
@@ -142,8 +146,8 @@ void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   const dim3 blocks(ceil_div<Long>(p.slots, 1 << kSlotBits), ceil_div<Long>(p.inner / V, cuda::kWarp));
   const auto kernel = is_additive(p.options.reduce) ? scan_index<T, V, kSum> : scan_index<T, V, kAnyReduction>;
-  kernel<<<blocks, kThreads, 0, cuda::stream_of(context)>>>(p, problem.input<T>(kSrc), problem.index, cuda::fault_flag(context),
-                                                           Targets<T>(problem, V));
+  kernel<<<blocks, kThreads, 0, cuda::stream_of(context)>>>(p, problem.input<T>(kSrc), problem.index,
+                                                            cuda::fault_flag(context), Targets<T>(problem, V));
 }
 
 }  // namespace
@@ -159,7 +163,8 @@ void run_scan(const Context& context, const Problem& given) {
   run_staged(
       launcher, given, [](Carver&) {},
       [&](const Problem& problem) {
-        with_float_rows(problem, [&](auto element, auto lanes) { launch<decltype(element), lanes()>(context, problem); });
+        with_float_rows(problem,
+                        [&](auto element, auto lanes) { launch<decltype(element), lanes()>(context, problem); });
       });
 }
 

@@ -35,7 +35,8 @@ struct Sorted {
 constexpr bool uses_factor(int reduce) { return reduce == kProd || reduce == kLogSumExp; }
 
 template <class T, int V, int kReduce, bool kRecords>
-__device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane, Stretch stretch, Partial<Wide<T>> (&total)[V]) {
+__device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane, Stretch stretch,
+                            Partial<Wide<T>> (&total)[V]) {
   constexpr int kRowsInFlight = kReduce == kAnyReduction ? 2 : 8;
   const int reduce = reduction_of<kReduce>(p);
   const T* column = sorted.src + offset_of({lane.outer, 0, lane.inner}, p.src);
@@ -58,14 +59,16 @@ __device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane
 }
 
 template <class T, int V, int kReduce, bool kRecords>
-__device__ void add_chunks(const Params& p, const Sorted<T>& sorted, Three lane, Stretch stretch, Partial<Wide<T>> (&total)[V]) {
+__device__ void add_chunks(const Params& p, const Sorted<T>& sorted, Three lane, Stretch stretch,
+                           Partial<Wide<T>> (&total)[V]) {
   const int reduce = reduction_of<kReduce>(p);
   Long at = chunk_position(&p, first_chunk_at(&p, stretch.level) + stretch.first, lane);
 #pragma unroll(kReduce == kSum ? 4 : 2)
   for (unsigned left = stretch.count; left > 0; --left, at += p.outer * p.inner) {
     const auto values = cuda::load_pack<V>(sorted.chunks.values + at);
     const auto factors = uses_factor(reduce) ? cuda::load_pack<V>(sorted.chunks.factors + at) : Pack<Wide<T>, V>{};
-    const auto tallies = kRecords && !is_additive(reduce) ? cuda::load_pack<V>(sorted.chunks.tallies + at) : Pack<unsigned, V>{};
+    const auto tallies =
+        kRecords && !is_additive(reduce) ? cuda::load_pack<V>(sorted.chunks.tallies + at) : Pack<unsigned, V>{};
 #pragma unroll
     for (int v = 0; v < V; ++v) total[v] = combine(reduce, total[v], {values[v], factors[v], tallies[v]});
   }
@@ -82,7 +85,8 @@ __global__ void __launch_bounds__(kThreads)
   at.inner = sorted.vectors.peel(number) * V;
   at.row = sorted.owners.peel(number);
   at.outer = number;
-  const Group group = p.level == 0 ? group_of(sorted.keys, sorted.starts, &p, at.row) : Group{at.row, chunk_members(sorted.keys, &p, at.row)};
+  const Group group = p.level == 0 ? group_of(sorted.keys, sorted.starts, &p, at.row)
+                                   : Group{at.row, chunk_members(sorted.keys, &p, at.row)};
   const auto end = static_cast<unsigned>(group.members.end);
   const auto count = static_cast<unsigned>(end - group.members.begin);
   if (group.slot < 0 || (p.level > 0 && count == 0)) return;
@@ -129,8 +133,14 @@ void launch(const Context& context, const Problem& given) {
     Params& p = entries.params;
     const auto launch_level = [&](int level, Long owners) {
       p.level = level;
-      const Sorted<T> sorted{problem.input<T>(kSrc), entries.keys, entries.order, entries.starts, chunks,
-                             cuda::Divider(p.inner / V), cuda::Divider(owners), static_cast<int>(owners * problem.lanes() / V)};
+      const Sorted<T> sorted{problem.input<T>(kSrc),
+                             entries.keys,
+                             entries.order,
+                             entries.starts,
+                             chunks,
+                             cuda::Divider(p.inner / V),
+                             cuda::Divider(owners),
+                             static_cast<int>(owners * problem.lanes() / V)};
       cuda::launch(context, reduce_sorted<T, V, kReduce, kRecords>, cuda::grid_for(sorted.threads, kThreads), p, sorted,
                    Targets<T>(problem, V));
     };
@@ -145,7 +155,8 @@ bool sorted_applies(const Problem& problem) {
   const Params& p = problem.params;
   const Long vectors = problem.lanes() / (rows_are_vectors(problem) ? cuda::kVectorBytes / size_of(problem.dtype) : 1);
   const SortedEntries entries(problem, kChunkBits);
-  return is_float(problem.dtype) && greater(owner_count(&entries.params), p.entries >> kChunkBits) * vectors < kMaxInt - kThreads;
+  return is_float(problem.dtype) &&
+         greater(owner_count(&entries.params), p.entries >> kChunkBits) * vectors < kMaxInt - kThreads;
 }
 
 void run_sorted(const Context& context, const Problem& problem) {

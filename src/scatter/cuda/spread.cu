@@ -41,7 +41,8 @@ __device__ Pack<T, V> additive_share(const Params& p, const Spread<T>& s, Three 
 
 // Most members are not the extreme, and need neither the gradient nor the count of ties.
 template <class T, int V>
-__device__ Pack<T, V> extreme_share(const Params& p, const Spread<T>& s, Three target, Pack<T, V> own, Pack<T, V> best) {
+__device__ Pack<T, V> extreme_share(const Params& p, const Spread<T>& s, Three target, Pack<T, V> own,
+                                    Pack<T, V> best) {
   const auto members = cuda::widen_pack(own);
   const auto extremes = cuda::widen_pack(best);
   bool all_lose = true;
@@ -59,7 +60,8 @@ __device__ Pack<T, V> extreme_share(const Params& p, const Spread<T>& s, Three t
 }
 
 template <class T, int V, bool kIsAdditive>
-__global__ void __launch_bounds__(kThreads) spread(const __grid_constant__ Params p, const __grid_constant__ Spread<T> s) {
+__global__ void __launch_bounds__(kThreads)
+    spread(const __grid_constant__ Params p, const __grid_constant__ Spread<T> s) {
   constexpr int N = kEntriesPerThread;
   int number = blockIdx.x * kThreads + threadIdx.x;
   if (number >= s.threads) return;
@@ -99,7 +101,8 @@ __global__ void __launch_bounds__(kThreads) spread(const __grid_constant__ Param
 #pragma unroll
   for (int n = 0; n < N; ++n) {
     if (!exists(n)) continue;
-    cuda::store_pack(s.grad_src + offset_of({number, entries[n], inner}, p.result), keys[n] < p.slots ? shares[n] : Pack<T, V>{});
+    cuda::store_pack(s.grad_src + offset_of({number, entries[n], inner}, p.result),
+                     keys[n] < p.slots ? shares[n] : Pack<T, V>{});
   }
 }
 
@@ -110,9 +113,18 @@ void launch(const Context& context, const Problem& problem) {
   int step = 1;
   while (step * vectors < cuda::kWarp) step *= 2;
   const Long turns = ceil_div<Long>(p.entries, kEntriesPerThread * step) * step;
-  const Spread<T> s{problem.input<T>(kGradOut), problem.input<T>(kSrc), problem.input<T>(kOut), problem.written<T>(),
-                    problem.index, problem.plan, problem.tallies, cuda::fault_flag(context),
-                    cuda::Divider(vectors), cuda::Divider(turns), static_cast<int>(p.outer * turns * vectors), step};
+  const Spread<T> s{problem.input<T>(kGradOut),
+                    problem.input<T>(kSrc),
+                    problem.input<T>(kOut),
+                    problem.written<T>(),
+                    problem.index,
+                    problem.plan,
+                    problem.tallies,
+                    cuda::fault_flag(context),
+                    cuda::Divider(vectors),
+                    cuda::Divider(turns),
+                    static_cast<int>(p.outer * turns * vectors),
+                    step};
   cuda::launch(context, is_additive(p.options.reduce) ? spread<T, V, true> : spread<T, V, false>,
                cuda::grid_for(s.threads, kThreads), p, s);
 }
@@ -131,7 +143,8 @@ void run_spread(const Context& context, const Problem& given) {
   run_staged(
       launcher, given, [](Carver&) {},
       [&](const Problem& problem) {
-        with_float_rows(problem, [&](auto element, auto lanes) { launch<decltype(element), lanes()>(context, problem); });
+        with_float_rows(problem,
+                        [&](auto element, auto lanes) { launch<decltype(element), lanes()>(context, problem); });
       });
 }
 

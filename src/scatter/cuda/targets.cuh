@@ -59,7 +59,8 @@ struct Targets {
     }
 #pragma unroll
     for (int v = 0; v < V; ++v) {
-      if (v == 0 || !is_additive(reduce)) write_record(reduce, tallies, factors, &p, {at.outer, at.row, at.inner + v}, outcomes[v]);
+      if (v == 0 || !is_additive(reduce))
+        write_record(reduce, tallies, factors, &p, {at.outer, at.row, at.inner + v}, outcomes[v]);
     }
   }
 };

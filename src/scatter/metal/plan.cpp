@@ -1,6 +1,6 @@
 // On Metal every problem goes to the portable kernels, through the entry points in scatter.metal.
-#include "scatter/launches.h"
 #include "runtime/metal/launcher.h"
+#include "scatter/launches.h"
 
 namespace millpond::scatter {
 

@@ -139,7 +139,7 @@ MP_FN void scatter_groups(In self, In src, Keys keys, Keys order, Keys starts, C
     const Partial<Wide<T>> members = reduce_members<T>(src, order, chunks, p, at, group.members, p->levels);
     outcome = conclude(reduce, p->options, members, count, widen(old));
   }
-  if (count > 0 || p->in_place == 0) out[offset_of(at, p->out)] = count > 0 ? narrow<T>(outcome.value) : old;
+  if (count > 0 || p->in_place == 0) out[offset_of(at, p->out)] = count > 0 ? narrow<T>(outcome.value) : T(old);
   write_record(reduce, tallies, factors, p, at, outcome);
 }
 

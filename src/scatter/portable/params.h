@@ -58,7 +58,8 @@ MP_FN unsigned checked_key(Faults faults, K keying, Long entry, Long first_slot,
 template <class Narrow, class Broad, class Faults, class K>
 MP_FN unsigned key_of(Narrow index32, Broad index64, Faults faults, K keying, Long entry) {
   const Offsets at = offsets_at(&keying->walk, static_cast<unsigned>(entry));
-  return checked_key(faults, keying, entry, at.to, keying->is_int32 != 0 ? Long(index32[at.from]) : Long(index64[at.from]));
+  return checked_key(faults, keying, entry, at.to,
+                     keying->is_int32 != 0 ? Long(index32[at.from]) : Long(index64[at.from]));
 }
 
 // The record is the tallies, then the factors, then the peaks, as far as the reduction has them.

@@ -1,0 +1,50 @@
+# Each target sets up what it needs: see scripts/environment.py.
+PYTHON ?= python3
+BUILD ?= build/dev
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+# $(call with,needs) starts a command line whose `python` has those packages and this checkout's millpond.
+with = python="$$($(PYTHON) scripts/environment.py $(1))" && \
+	export PATH="$$(dirname "$$python"):$$PATH" PYTHONPATH="$(CURDIR)/python" &&
+pytest = OMP_NUM_THREADS=2 "$$python" -m pytest -q -n $(JOBS) --maxprocesses 8
+sources = $(shell find include src python/binding tests examples -type f \
+	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.metal' \))
+
+.PHONY: build demo test test-metal test-full test-sanitize bench lint format
+
+build:
+	@$(call with,build) cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
+		-DMILLPOND_PYTHON=ON -DMILLPOND_TESTS=ON -DPython_EXECUTABLE="$$python" && cmake --build $(BUILD) -j $(JOBS)
+
+demo: build
+	@$(call with,build) "$$python" examples/demo.py
+
+test: build
+	@$(call with,test) ctest --test-dir $(BUILD) --output-on-failure && $(pytest)
+
+test-metal: build
+	@$(call with,test) $(pytest) -k metal
+
+test-full: test
+	@$(call with,full) $(pytest) -m slow -n 0
+	@$(call with,full) MILLPOND_METAL_SANITIZE=address,undefined MILLPOND_TEST_EFFORT=0.2 $(pytest) -k 'metal and properties'
+	@$(call with,full) MILLPOND_METAL_SANITIZE=thread MILLPOND_TEST_EFFORT=0.2 $(pytest) -k 'metal and properties'
+	@$(call with,full) scripts/sanitize_cpp.sh
+
+# Without PyTorch's caching allocator, so that an access past a tensor is past an allocation.
+test-sanitize: build
+	@$(call with,test) for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 MILLPOND_TEST_EFFORT=0 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		--kernel-name kns=millpond "$$python" -m pytest -q -n $(JOBS) -k 'cuda and (oracle or exact or duplicate)' || exit 1; done
+
+bench: build
+	@$(call with,bench) "$$python" -m millpond bench $(ARGS)
+
+lint: build
+	clang-format --dry-run --Werror $(sources)
+	@$(call with,lint) "$$python" -m ruff check && "$$python" -m ruff format --check && "$$python" -m mypy
+	scripts/tidy.sh $(BUILD)
+
+format:
+	clang-format -i $(sources)
+	@$(call with,lint) "$$python" -m ruff check --fix -q; "$$python" -m ruff format

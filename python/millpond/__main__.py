@@ -1,0 +1,5 @@
+import sys
+
+from millpond._cli import main
+
+sys.exit(main())

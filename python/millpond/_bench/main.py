@@ -1,0 +1,55 @@
+"""`millpond bench`."""
+
+import argparse
+import json
+import pathlib
+import re
+
+import torch
+import torchvision
+from tqdm import tqdm
+
+from millpond._bench import cudnn, report, sweeps, workloads
+from millpond._bench.clock import Clock
+from millpond._bench.contest import PEERS, contest, floors, reference
+
+_CPU_SHRINK = 16
+
+
+def run(args: argparse.Namespace) -> int:
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    clock, rows = Clock(device), []
+    recorded = (
+        {row["label"]: row for row in json.loads(pathlib.Path(args.recorded).read_text())} if args.recorded else {}
+    )
+    title = f"{torch.cuda.get_device_name() if device == 'cuda' else device}, torch {torch.__version__}"
+    print(f"{title}, torchvision {torchvision.__version__}. Microseconds, forward / forward + backward.")
+    chosen = [
+        (label, workload, dtype, layout)
+        for workload in (sweeps.sweep() if args.sweep else workloads.WORKLOADS)
+        for dtype, layout in workload.variants
+        if re.search(
+            args.only, label := f"{workload.family}/{workload.name}/{str(dtype).removeprefix('torch.')}/{layout}"
+        )
+    ]
+    for label, workload, dtype, layout in tqdm(chosen, leave=False, disable=None):
+        torch.manual_seed(0)
+        problem = workload.make(device, dtype, layout, 1 if device == "cuda" else _CPU_SHRINK)
+        expected = reference(problem, dtype)
+        row: report.Row = {"family": workload.family, "label": label}
+        row["floor"] = floors(clock, problem, expected.output.numel() * dtype.itemsize)
+        row |= {peer: times for peer, times in recorded.get(label, {}).items() if peer in PEERS}
+        for name in args.contestants.split(","):
+            if name == "cudnn":
+                row[name] = cudnn.contest(clock, problem, expected.output)
+            # For ROI the compiler calls torchvision's kernel, and deterministic mode is 30 times slower or refuses.
+            elif workload.family != "roi" or name not in PEERS[1:]:
+                row[name] = contest(clock, name, problem, expected)
+        rows.append(row)
+        tqdm.write(report.line(row))
+        if args.json:
+            pathlib.Path(args.json).write_text(json.dumps(rows))
+    print(*report.summary(rows), sep="\n")
+    if args.chart:
+        report.chart(rows, title, args.chart)
+    return int(not rows or not report.all_right(rows))

@@ -1,0 +1,42 @@
+"""`millpond check`: each device against the CPU, and the CPU against PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+
+import millpond
+from millpond._torch import runtime, self_test
+
+
+def _cpu_fault(family: str) -> str | None:
+    x = torch.randn(2, 3, 8, 8)
+    if family == "pool":
+        ours, expected = millpond.avg_pool2d(x, 3, 2, 1), torch.nn.functional.avg_pool2d(x, 3, 2, 1)
+    elif family == "roi":  # With one sample at the centre of each pixel, roi_align is a crop.
+        ours, expected = millpond.roi_align(x, torch.tensor([[1.0, 2, 2, 6, 6]]), 4, aligned=True), x[1:, :, 2:6, 2:6]
+    else:
+        index = torch.tensor([1, 1, 0])
+        ours, expected = millpond.index_add(x, 1, index, x), torch.index_add(x, 1, index, x)
+    return None if torch.allclose(ours, expected, atol=1e-5) else "differs from PyTorch"
+
+
+def _fault(family: str, device: str) -> str | None:
+    if device == "cpu":
+        return _cpu_fault(family)
+    if device == "mps":
+        return runtime.guarded_metal().fault_in(family)
+    return self_test.find_fault(family, device, runtime.NATIVE, runtime.NATIVE)
+
+
+def check_devices(families: Sequence[str]) -> bool:
+    """Prints a line per device, and returns whether any had a fault."""
+    print(f"torch {torch.__version__}")
+    devices = {"cpu": f"{torch.get_num_threads()} threads"}
+    devices |= {f"cuda:{number}": torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())}
+    devices |= {"mps": "Metal"} if torch.backends.mps.is_available() else {}
+    faults = []
+    for device, description in devices.items():
+        found = [f"{family}: {fault}" for family in families if (fault := _fault(family, device))]
+        print(f"{device} ({description}): {'; '.join(found) or 'ok'}")
+        faults += found
+    return bool(faults)

@@ -1,0 +1,76 @@
+"""A few small problems of each family, run on a device and compared with the CPU. They call the core directly, so
+they work wherever the first real call may come from: inside the dispatcher, a backward pass or inference mode."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from millpond import _core
+from millpond._roi import options
+
+_Place = Callable[[Tensor], Tensor]
+
+
+def _values(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Small multiples of 1/4, which every float type holds exactly; for int64, values that need all 64 bits."""
+    steps = (torch.arange(math.prod(shape), device="cpu") * 37 % 23 - 11).view(shape)
+    return steps * (2**55 + 1) if dtype == torch.int64 else (steps / 4).to(dtype)
+
+
+def _pool(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
+    x = place(_values(dtype, 2, 7, 9, 3)).permute(0, 3, 1, 2)
+    windows = (2, "sliding", (3,), (2,), (1,), (), (), True)
+    largest, winners = _core.max_pool(runtime, x, None, "winners", True, windows)
+    mean = _core.avg_pool(runtime, x, False, None, True, windows)
+    yield from (largest, mean)
+    if dtype.is_floating_point:
+        yield _core.max_pool_backward(runtime, largest, winners, x.shape, True, windows)
+        yield _core.avg_pool_backward(runtime, largest, False, None, x.shape, False, windows)
+
+
+def _roi(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
+    if not dtype.is_floating_point:
+        return
+    x = place(_values(dtype, 2, 8, 9, 11))
+    boxes = place(
+        torch.tensor(
+            [[1, 1.25, 0.75, 7.5, 6.25], [0, -2, 3, 5.25, 12], [1, 0, 0, 10, 8]] * 12, dtype=torch.float32, device="cpu"
+        )
+    )
+    for method in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"):
+        how = options(method, 1.0, 2)
+        output, winners = _core.roi_forward(runtime, [x], boxes, (2, 2), method == "roi_pool", how)
+        yield output
+        yield from _core.roi_backward(runtime, output, boxes, winners, [x.shape], False, how)
+
+
+def _scatter(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
+    base, src = place(_values(dtype, 6, 2)), place(_values(dtype, 2100, 2))
+    index = place((torch.arange(2100, device="cpu") ** 2 % 7 % 5).view(-1, 1))
+    for reduce in ("sum", "amax", "amin"):
+        how = ("self-test", 0, reduce, True, 1)
+        out, record, plan = _core.scatter_reduce(runtime, base, index, src, None, None, True, how)
+        yield out
+        if dtype.is_floating_point:
+            yield _core.scatter_backward(runtime, base, index, src.shape, plan, (record, src, out, None), False, how)
+
+
+_FAMILIES: dict[str, Any] = {"pool": _pool, "roi": _roi, "scatter": _scatter}
+
+
+def find_fault(family: str, device: str, runtime: _core.Runtime, cpu: _core.Runtime) -> str | None:
+    """What went wrong, or None."""
+    for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int64):
+        expected = list(_FAMILIES[family](cpu, lambda tensor: tensor, dtype))
+        try:
+            actual = [each.cpu() for each in _FAMILIES[family](runtime, lambda tensor: tensor.to(device), dtype)]
+        except (SyntaxError, RuntimeError) as error:  # compile_shader raises SyntaxError.
+            return f"{type(error).__name__}: {error}"
+        for number, (ours, wanted) in enumerate(zip(actual, expected, strict=True)):
+            tolerance = max(4 * torch.finfo(dtype).eps, 1e-5) if dtype.is_floating_point else 0
+            if not (torch.allclose(ours, wanted, tolerance, tolerance) if tolerance else torch.equal(ours, wanted)):
+                return f"result {number} in {dtype} differs from the CPU's"
+    return None

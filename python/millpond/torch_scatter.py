@@ -1,0 +1,305 @@
+"""The functions of the torch_scatter package, with its signatures: `import millpond.torch_scatter as torch_scatter`.
+
+Wherever `index` is 1-D it may also be a millpond.ScatterPlan. Without `dim_size` or `out`, the size is read from the
+index, which waits for a GPU.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from millpond._scatter import ScatterPlan, along, wrap_dim
+from millpond._torch import internals, scatter_fused
+from millpond._torch.scatter import gather
+
+__all__ = [
+    "gather_coo",
+    "gather_csr",
+    "scatter",
+    "scatter_add",
+    "scatter_log_softmax",
+    "scatter_logsumexp",
+    "scatter_max",
+    "scatter_mean",
+    "scatter_min",
+    "scatter_mul",
+    "scatter_softmax",
+    "scatter_std",
+    "scatter_sum",
+    "segment_add_coo",
+    "segment_add_csr",
+    "segment_coo",
+    "segment_csr",
+    "segment_max_coo",
+    "segment_max_csr",
+    "segment_mean_coo",
+    "segment_mean_csr",
+    "segment_min_coo",
+    "segment_min_csr",
+    "segment_sum_coo",
+    "segment_sum_csr",
+]
+
+_Index = Tensor | ScatterPlan
+
+
+def _spread_over(index: Tensor, dim: int, shape: Sequence[int]) -> Tensor:
+    """A 1-D index lies along `dim`; any other starts at the first axis."""
+    index = along(index, dim, len(shape)) if index.ndim == 1 else index[(..., *[None] * (len(shape) - index.ndim))]
+    return index.expand(*shape)
+
+
+class _Groups:
+    """How the elements of a `src` are grouped into targets."""
+
+    def __init__(self, name: str, src: Tensor, index: _Index, dim: int, out: Tensor | None, size: int | None) -> None:
+        self.name, self.dim, self.plan = name, wrap_dim(name, dim, src.ndim), None
+        size = size if out is None else out.shape[self.dim]
+        if isinstance(index, ScatterPlan):
+            if size not in (None, index.size):
+                raise RuntimeError(f"{name}: the output has length {size}, but must have the plan's size, {index.size}")
+            size, self.plan, index = index.size, index._sorted, index._index
+        if size is None:
+            size = int(index.max()) + 1 if index.numel() > 0 else 0
+        self.index = _spread_over(index, self.dim, src.shape)
+        self.shape = (*src.shape[: self.dim], size, *src.shape[self.dim + 1 :])
+
+    def filled(self, like: Tensor, value: float) -> Tensor:
+        return like.new_full((), value).expand(self.shape)
+
+    def reduce(self, src: Tensor, reduce: str, empty: float = 0, into: Tensor | None = None) -> tuple[Tensor, Any]:
+        base = self.filled(src, empty) if into is None else into
+        how = (self.name, self.dim, reduce, into is not None or reduce in ("sum", "prod"), 1)
+        return scatter_fused.scatter(base, self.index, src, into, self.plan, how, into is not None)
+
+    def counts(self, dtype: torch.dtype) -> Tensor:
+        """With length 1 along the axes over which the index is spread."""
+        kept = [length if axis == self.dim or self.index.stride(axis) else 1 for axis, length in enumerate(self.shape)]
+        index = self.index[tuple(slice(None if axis == self.dim else length) for axis, length in enumerate(kept))]
+        one, how = index.new_ones((), dtype=dtype), (self.name, self.dim, "sum", True, 1)
+        return scatter_fused.scatter(one.new_zeros(kept), index, one.expand(index.shape), None, self.plan, how, False)[
+            0
+        ]
+
+    def spread(self, values: Tensor) -> Any:
+        return gather(values, self.index, self.index.shape, self.dim, self.plan)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def scatter_sum(
+    src: Tensor, index: _Index, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    """The sum of each group, added to `out` if that is given."""
+    return _Groups("scatter_sum", src, index, dim, out, dim_size).reduce(src, "sum", 0, out)[0]
+
+
+scatter_add = scatter_sum
+
+
+def scatter_mul(
+    src: Tensor, index: _Index, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    """The product of each group, multiplied into `out` if that is given."""
+    return _Groups("scatter_mul", src, index, dim, out, dim_size).reduce(src, "prod", 1, out)[0]
+
+
+def scatter_mean(
+    src: Tensor, index: _Index, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> Tensor:
+    """The mean of each group, or 0. A given `out` joins the sum but not the count."""
+    groups = _Groups("scatter_mean", src, index, dim, out, dim_size)
+    if out is None:
+        return groups.reduce(src, "mean")[0]
+    counts = groups.counts(torch.int64).clamp(min=1)
+    if not src.is_floating_point():
+        return out.copy_(groups.reduce(src.long(), "sum")[0].add_(out).div(counts, rounding_mode="floor"))
+    return out.copy_((groups.reduce(_widened(src), "sum")[0] + out) / counts)
+
+
+def _extreme(
+    name: str, src: Tensor, index: _Index, dim: int, out: Tensor | None, size: int | None
+) -> tuple[Tensor, Tensor]:
+    groups = _Groups(f"scatter_{name}", src, index, dim, out, size)
+    values, winners = groups.reduce(src, f"first_{name}")
+    found = winners > 0
+    if out is not None:
+        found &= ~(out >= values if name == "max" else out <= values) & ~out.isnan()
+        values = out.copy_(torch.where(found, values, out))
+    return values, torch.where(found, winners.long() - 1, src.shape[groups.dim])
+
+
+def scatter_min(
+    src: Tensor, index: _Index, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The least of each group and its first position along `dim`; for an empty group, 0 and the length of `src`."""
+    return _extreme("min", src, index, dim, out, dim_size)
+
+
+def scatter_max(
+    src: Tensor, index: _Index, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The largest of each group and its first position along `dim`; for an empty group, 0 and the length of `src`."""
+    return _extreme("max", src, index, dim, out, dim_size)
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "sum": scatter_sum,
+    "add": scatter_sum,
+    "mul": scatter_mul,
+    "mean": scatter_mean,
+    "min": scatter_min,
+    "max": scatter_max,
+}
+
+
+def _named(name: str, reduce: str) -> Callable[..., Any]:
+    if reduce not in _BY_NAME:
+        raise ValueError(f"{name}: reduce is {reduce!r}, but must be one of {', '.join(_BY_NAME)}")
+    return _BY_NAME[reduce]
+
+
+def _values(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def scatter(
+    src: Tensor,
+    index: _Index,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Any:
+    """The values of scatter_sum, scatter_mul, scatter_mean, scatter_min or scatter_max."""
+    return _values(_named("scatter", reduce)(src, index, dim, out, dim_size))
+
+
+def _log_softmax(groups: _Groups, src: Tensor) -> Tensor:
+    shifted: Tensor = _widened(src) - groups.spread(groups.reduce(src.detach(), "amax")[0])
+    return shifted - groups.spread(groups.reduce(shifted, "logsumexp")[0])  # type: ignore[no-any-return]
+
+
+def _float_groups(name: str, src: Tensor, *rest: Any) -> _Groups:
+    if not src.is_floating_point():
+        raise ValueError(f"{name}: src has dtype {src.dtype}, but must be floating-point")
+    return _Groups(name, src, *rest)
+
+
+def scatter_softmax(src: Tensor, index: _Index, dim: int = -1, dim_size: int | None = None) -> Any:
+    """The softmax within each group."""
+    groups = _float_groups("scatter_softmax", src, index, dim, None, dim_size)
+    if torch.compiler.is_compiling() or not internals.are_plain(src, groups.index):
+        return _log_softmax(groups, src).exp().to(src.dtype)
+    return scatter_fused.FusedSoftmax.apply(groups.filled(src, 0), groups.index, src, groups.dim, groups.plan)
+
+
+def scatter_log_softmax(
+    src: Tensor, index: _Index, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
+) -> Tensor:
+    """The logarithm of the softmax within each group. No `eps` is needed, so it is not used."""
+    return _log_softmax(_float_groups("scatter_log_softmax", src, index, dim, None, dim_size), src).to(src.dtype)
+
+
+def scatter_logsumexp(
+    src: Tensor,
+    index: _Index,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    eps: float = 1e-12,
+) -> Tensor:
+    """log(sum(exp(x))) of each group, or 0. A given `out` joins its group. No `eps` is needed, so it is not used."""
+    groups = _float_groups("scatter_logsumexp", src, index, dim, out, dim_size)
+    if out is None:
+        return groups.reduce(src, "logsumexp")[0]
+    return out.copy_(torch.logaddexp(_widened(out).clone(), groups.reduce(_widened(src), "logsumexp", -torch.inf)[0]))
+
+
+def scatter_std(
+    src: Tensor,
+    index: _Index,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    unbiased: bool = True,
+) -> Tensor:
+    """The standard deviation of each group, with torch_scatter's 1e-6 added to the count."""
+    groups = _float_groups("scatter_std", src, index, dim, out, dim_size)
+    wide = _widened(src)
+    squares = groups.reduce((wide - groups.spread(groups.reduce(wide, "mean")[0])).square(), "sum")[0]
+    counts = (groups.counts(torch.int64) - int(unbiased)).clamp(min=1).to(wide.dtype)
+    deviation = ((squares if out is None else squares + out) / (counts + 1e-6)).sqrt()
+    return deviation.to(src.dtype) if out is None else out.copy_(deviation)
+
+
+def _last_axis(index: _Index) -> int:
+    return 0 if isinstance(index, ScatterPlan) else index.ndim - 1
+
+
+def _segment_coo(reduce: str) -> Callable[..., Any]:
+    def segment(src: Tensor, index: _Index, out: Tensor | None = None, dim_size: int | None = None) -> Any:
+        """The reduction of each run of equal values along the last axis of a sorted index."""
+        return _named("segment_coo", reduce)(src, index, _last_axis(index), out, dim_size)
+
+    return segment
+
+
+def _segment_numbers(indptr: Tensor, length: int) -> Tensor:
+    """The segment of each position, or the number of segments for a position that is in none."""
+    positions = torch.arange(length, dtype=indptr.dtype, device=indptr.device).expand(*indptr.shape[:-1], length)
+    numbers = torch.searchsorted(indptr.contiguous(), positions.contiguous(), right=True) - 1
+    return torch.where(numbers < 0, indptr.shape[-1] - 1, numbers)
+
+
+def _segment_csr(reduce: str) -> Callable[..., Any]:
+    def segment(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Any:
+        """The reduction of each range between neighbours along the last axis of `indptr`. It overwrites `out`."""
+        dim, count = indptr.ndim - 1, max(indptr.shape[-1] - 1, 0)
+        results = _named("segment_csr", reduce)(src, _segment_numbers(indptr, src.shape[dim]), dim, None, count + 1)
+        values = _values(results).narrow(dim, 0, count)
+        values = values.contiguous() if out is None else out.copy_(values)
+        return (values, results[1].narrow(dim, 0, count).contiguous()) if isinstance(results, tuple) else values
+
+    return segment
+
+
+_SEGMENT_REDUCTIONS = ("sum", "add", "mean", "min", "max")
+segment_sum_coo, segment_add_coo, segment_mean_coo, segment_min_coo, segment_max_coo = map(
+    _segment_coo, _SEGMENT_REDUCTIONS
+)
+segment_sum_csr, segment_add_csr, segment_mean_csr, segment_min_csr, segment_max_csr = map(
+    _segment_csr, _SEGMENT_REDUCTIONS
+)
+
+
+def segment_coo(
+    src: Tensor, index: _Index, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum"
+) -> Any:
+    """The values of segment_sum_coo, segment_mean_coo, segment_min_coo or segment_max_coo."""
+    return _values(_segment_coo(reduce)(src, index, out, dim_size))
+
+
+def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Any:
+    """The values of segment_sum_csr, segment_mean_csr, segment_min_csr or segment_max_csr."""
+    return _values(_segment_csr(reduce)(src, indptr, out))
+
+
+def gather_coo(src: Tensor, index: _Index, out: Tensor | None = None) -> Any:
+    """The slice of `src` that each value along the last axis of `index` names."""
+    dim, length = _last_axis(index), (index._index if isinstance(index, ScatterPlan) else index).shape[-1]
+    like = src.new_empty(()).expand(*src.shape[:dim], length, *src.shape[dim + 1 :])
+    values = _Groups("gather_coo", like, index, dim, src, None).spread(src)
+    return values if out is None else out.copy_(values)
+
+
+def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Any:
+    """Repeats each slice of `src` over its range in `indptr`. Positions in no range get 0."""
+    dim = indptr.ndim - 1
+    length = out.shape[dim] if out is not None else int(indptr.flatten()[-1]) if indptr.numel() > 0 else 0
+    padded = torch.cat([src, src.new_zeros(*src.shape[:dim], 1, *src.shape[dim + 1 :])], dim)
+    return gather_coo(padded, _segment_numbers(indptr, length), out)

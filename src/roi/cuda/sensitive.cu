@@ -1,0 +1,149 @@
+// The position-sensitive operators, forward. Each output reads a few pixels of a channel that no other bin of its box
+// reads, so from global memory most of every sector would be wasted.
+// Owner:      a block copies a few channels of one image to shared memory; a thread owns one output at a time.
+// Repeatable: it is the portable kernel's arithmetic.
+// Cost:       the map is read once, whatever the boxes.
+#include <cuda_pipeline_primitives.h>
+
+#include "roi/cuda/kernels.cuh"
+#include "roi/launches.h"
+#include "runtime/cuda/launcher.cuh"
+#include "runtime/cuda/pack.cuh"
+
+namespace millpond::roi {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kPlanesBytes = 40 << 10;
+constexpr int kLoadsInFlight = 8;
+
+template <class T>
+struct Planes {
+  const T* map;
+  T* output;
+  const Box<Wide<T>>* boxes;
+  const unsigned* order;
+  const unsigned* starts;
+  cuda::Divider slabs, channels, pixels, width, bins, bins_x;
+  int all_channels;
+};
+
+// The copy keeps the map's order: planar, or with the slab's channels side by side.
+template <class T>
+__device__ Map copy_planes(const Map& map, const Planes<T>& planes, const T* first, int channels, T* copy) {
+  const int count = planes.channels.divisor * planes.pixels.divisor;
+  const bool interleaved = map.c < map.x;
+  const bool is_dense = !interleaved && map.x == 1 && map.y == map.width && map.c == planes.pixels.divisor;
+  const auto offset_of = [&](int at) {
+    if (is_dense) return min(at, channels * planes.pixels.divisor - 1);
+    const int minor = interleaved ? planes.channels.peel(at) : planes.pixels.peel(at);
+    int y = interleaved ? at : minor;
+    const int x = planes.width.peel(y);
+    return min(interleaved ? minor : at, channels - 1) * static_cast<int>(map.c) + y * static_cast<int>(map.y) +
+           x * static_cast<int>(map.x);
+  };
+  int copied = 0;
+  if (is_dense && reinterpret_cast<std::uintptr_t>(first) % sizeof(unsigned) == 0) {
+    const int words = channels * planes.pixels.divisor * sizeof(T) / sizeof(unsigned);
+    for (int word = threadIdx.x; word < words; word += kThreads) {
+      __pipeline_memcpy_async(reinterpret_cast<unsigned*>(copy) + word, reinterpret_cast<const unsigned*>(first) + word,
+                              sizeof(unsigned));
+    }
+    copied = words * sizeof(unsigned) / sizeof(T);
+  }
+  for (int at = copied + threadIdx.x; at < count; at += kLoadsInFlight * kThreads) {
+    T values[kLoadsInFlight];
+#pragma unroll
+    for (int t = 0; t < kLoadsInFlight; ++t)
+      values[t] = *cuda::advanced(first, offset_of(min(at + t * kThreads, count - 1)));
+#pragma unroll
+    for (int t = 0; t < kLoadsInFlight; ++t) {
+      if (at + t * kThreads < count) copy[at + t * kThreads] = values[t];
+    }
+  }
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+  __syncthreads();
+  Map near = map;
+  near.x = interleaved ? planes.channels.divisor : 1;
+  near.y = static_cast<int>(near.x) * map.width;
+  near.c = interleaved ? 1 : planes.pixels.divisor;
+  return near;
+}
+
+// The blocks of one image past the last take the boxes that give NaN.
+template <class T, int kMethod>
+__global__ void __launch_bounds__(kThreads, 5)
+    pool_planes(const __grid_constant__ Params p, const __grid_constant__ Planes<T> planes) {
+  int image = blockIdx.x;
+  const int first_channel = planes.slabs.peel(image) * planes.channels.divisor;
+  const int channels = min(planes.channels.divisor, planes.all_channels - first_channel);
+  const bool is_real = image < p.images;
+  const unsigned begin = planes.starts[image];
+  const unsigned end = is_real ? planes.starts[image + 1] : p.boxes;
+  if (begin == end) return;
+  T* copy = cuda::dynamic_shared<T>();
+  Map map = p.maps[0];
+  if (is_real) map = copy_planes(map, planes, planes.map + image * map.n + first_channel * map.c, channels, copy);
+
+  // The slab's width divides the block's, so a thread keeps its channel and its bin.
+  int first_box = threadIdx.x;
+  const int channel = planes.channels.peel(first_box);
+  if (channel >= channels) return;
+  int rest = first_channel + channel;
+  int row = planes.bins.peel(rest);
+  const int column = planes.bins_x.peel(row);
+  const T* plane = copy + channel * map.c;
+  for (unsigned at = begin + first_box; at < end; at += kThreads / planes.channels.divisor) {
+    const unsigned number = planes.order[at];
+    const Box<Wide<T>>& box = planes.boxes[number];
+    Wide<T> value = not_a_number();
+    if (is_real) {
+      value = kMethod == kPsPool ? scan_pixels<T>(plane, map, box, {0, row, column}, kPsPool).value
+                                 : mean_of_samples<T>(plane, map, box, {0, row, column});
+    }
+    planes.output[Long{number} * planes.all_channels + first_channel + channel] = narrow<T>(value);
+  }
+}
+
+template <class T>
+void launch(const Context& context, const Problem& problem) {
+  const Params& p = problem.params;
+  cuda::Launcher launcher(context);
+  BoxesByImage<T> grouped;
+  carve_workspace(context, [&](Carver& carver) { grouped.template carve<cuda::Launcher>(carver, p); });
+  grouped.fill(launcher, problem);
+  const Long plane_bytes = problem.pixels(0) * sizeof(T);
+  int channels = 1;
+  while (channels < 16 && 2 * channels * plane_bytes <= kPlanesBytes) channels *= 2;
+  using cuda::Divider;
+  const Planes<T> planes{typed<T>(problem.maps[0]),
+                         typed<T>(problem.pooled),
+                         grouped.boxes,
+                         grouped.sort.order,
+                         grouped.starts,
+                         Divider(ceil_div<Long>(problem.map_channels(), channels)),
+                         Divider(channels),
+                         Divider(problem.pixels(0)),
+                         Divider(p.maps[0].width),
+                         Divider(problem.bins()),
+                         Divider(p.bins_x),
+                         static_cast<int>(problem.map_channels())};
+  cuda::launch(context, p.method == kPsPool ? pool_planes<T, kPsPool> : pool_planes<T, kPsAlign>,
+               {(p.images + 1) * planes.slabs.divisor, kThreads, static_cast<std::size_t>(channels * plane_bytes)}, p,
+               planes);
+}
+
+}  // namespace
+
+bool sensitive_applies(const Problem& problem) {
+  return is_upright_and_small(problem) && is_position_sensitive(problem.params.method) &&
+         problem.pixels(0) * size_of(problem.dtype) <= cuda::kSharedBytes &&
+         (problem.params.images + 1) * problem.map_channels() < kMaxInt;
+}
+
+void run_sensitive(const Context& context, const Problem& problem) {
+  with_float_type(problem.dtype, [&](auto element) { launch<decltype(element)>(context, problem); });
+}
+
+}  // namespace millpond::roi

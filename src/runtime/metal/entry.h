@@ -1,0 +1,30 @@
+// What every Metal entry point starts with. Not yet run on Apple hardware.
+// Buffer slots follow argument order. A comment "For: ..." names the element types of the entry point below it; the
+// launcher reads it, and instantiates one type at a time with MP_ENTRY.
+#ifndef MILLPOND_RUNTIME_METAL_ENTRY_H
+#define MILLPOND_RUNTIME_METAL_ENTRY_H
+
+#include <metal_stdlib>
+#pragma METAL fp math_mode(safe)
+#pragma METAL fp contract(off)
+
+#include "core/portable/scalar.h"
+
+using namespace millpond;
+
+template <class Params>
+struct Launch {
+  Long first, count;
+  Params params;
+};
+
+// The last arguments of an entry point, and its body: one call of a portable kernel per id, and none beyond them.
+#define MP_LAUNCH(Params) constant Launch<Params>&launch, uint thread_id [[thread_position_in_grid]]
+#define MP_RUN(function, ...) \
+  if (thread_id < launch.count) function<T>(__VA_ARGS__, &launch.params, launch.first + thread_id)
+
+#ifndef MP_ENTRY
+#define MP_ENTRY(name, function, T) template [[host_name(#name)]] kernel decltype(function<T>) function<T>;
+#endif
+
+#endif

@@ -1,0 +1,125 @@
+// What only a C++ caller sees: statuses, the workspace and its own threads. The Python tests cover the arithmetic.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "core/dtype.h"
+#include "millpond/pool.h"
+#include "millpond/roi.h"
+#include "millpond/scatter.h"
+
+namespace millpond {
+namespace {
+
+// Exactly as large as its shape, so that a sanitizer sees any access beyond it.
+template <class T>
+struct Tensor {
+  explicit Tensor(const Dims& shape, T fill = {})
+      : shape(shape), values(std::accumulate(shape.begin(), shape.end(), Long{1}, std::multiplies<>()), fill) {}
+  TensorView view() { return {values.data(), dtype_of<T>(), shape, contiguous_strides(shape)}; }
+
+  Dims shape;
+  std::vector<T> values;
+};
+
+template <class T>
+Tensor<T> random_tensor(const Dims& shape, float limit) {
+  std::mt19937 generator(shape[0]);
+  Tensor<T> tensor(shape);
+  for (T& value : tensor.values) value = static_cast<T>(std::uniform_real_distribution<float>(0, limit)(generator));
+  return tensor;
+}
+
+class Api : public testing::Test {
+ protected:
+  Api() {
+    context.workspace = [this](std::size_t bytes) { return (scratch = std::vector<char>(bytes)).data(); };
+  }
+
+  Context context;
+  std::vector<char> scratch;
+};
+
+// Runs the ranges one item at a time, backwards.
+void backwards(std::int64_t begin, std::int64_t end, std::int64_t /*grain*/,
+               void (*body)(std::int64_t, std::int64_t, void*), void* state) {
+  for (; end > begin; --end) body(end - 1, end, state);
+}
+
+TEST_F(Api, ErrorsNameTheOperatorTheArgumentAndTheRule) {
+  Tensor<float> input({1, 4, 4});
+  Tensor<float> output({1, 2, 2}, 7);
+  PoolWindows windows;
+  windows.kernel_size = {3};
+  windows.padding = {1, 2};
+  const Status status = max_pool(context, input.view(), windows, output.view());
+  EXPECT_EQ(status.code(), StatusCode::kInvalidArgument);
+  EXPECT_EQ(status.message(),
+            "max_pool: padding[1] is 2, but must be at most 1 (half of kernel_size[1] = 3, rounded down)");
+  EXPECT_EQ(output.values, std::vector<float>(4, 7));
+}
+
+TEST_F(Api, AMissingWorkspaceIsRefusedWithItsSize) {
+  Tensor<float> map({1, 1, 4, 4});
+  Tensor<float> boxes({3, 5});
+  Tensor<float> output({3, 1, 2, 2}, 7);
+  const Status status = roi_forward({}, {map.view()}, boxes.view(), {}, output.view());
+  EXPECT_EQ(status.code(), StatusCode::kWorkspaceTooSmall);
+  EXPECT_EQ(output.values, std::vector<float>(12, 7));
+  ASSERT_TRUE(roi_forward(context, {map.view()}, boxes.view(), {}, output.view()).ok());
+  EXPECT_NE(status.message().find(std::to_string(scratch.size()) + " bytes"), std::string::npos);
+}
+
+TEST_F(Api, ABadIndexLeavesAnInPlaceTargetAlone) {
+  Tensor<float> table({3}, 1);
+  Tensor<float> src({2}, 5);
+  Tensor<Long> index({2});
+  index.values[1] = 3;
+  const Status status = scatter_reduce(context, table.view(), index.view(), src.view(), {}, table.view());
+  EXPECT_EQ(status.code(), StatusCode::kIndexOutOfRange);
+  EXPECT_EQ(table.values, std::vector<float>(3, 1));
+}
+
+TEST_F(Api, NegativeStridesAreRefused) {
+  Tensor<float> input({1, 4});
+  Tensor<float> output({1, 2});
+  TensorView reversed = input.view();
+  reversed.strides[1] = -1;
+  PoolWindows windows;
+  windows.rank = 1;
+  windows.kernel_size = {2};
+  EXPECT_EQ(avg_pool(context, reversed, windows, {}, output.view()).code(), StatusCode::kInvalidArgument);
+}
+
+TEST_F(Api, TheDivisionOfWorkDoesNotShow) {
+  auto map = random_tensor<float>({2, 12, 40, 50}, 1);
+  auto boxes = random_tensor<float>({90, 5}, 45);
+  for (int box = 0; box < 90; ++box) boxes.values[5 * box] = box % 2;
+  auto index = random_tensor<int>({2, 12, 40, 50}, 3);
+  PoolWindows windows;
+  windows.kernel_size = {3};
+  windows.stride = windows.padding = {1};
+  ScatterParams along_rows;
+  along_rows.dim = 2;
+
+  const auto run_all = [&] {
+    Tensor<float> pooled(map.shape);
+    Tensor<float> bins({90, 12, 5, 5});
+    Tensor<float> spread(map.shape);
+    EXPECT_TRUE(avg_pool(context, map.view(), windows, {}, pooled.view()).ok());
+    EXPECT_TRUE(roi_forward(context, {pooled.view()}, boxes.view(), {}, bins.view()).ok());
+    EXPECT_TRUE(roi_backward(context, bins.view(), boxes.view(), {}, {spread.view()}).ok());
+    EXPECT_TRUE(scatter_reduce(context, pooled.view(), index.view(), spread.view(), along_rows, pooled.view()).ok());
+    return pooled.values;
+  };
+  const std::vector<float> on_own_threads = run_all();
+  context.parallel_for = backwards;
+  EXPECT_EQ(run_all(), on_own_threads);
+  EXPECT_GT(on_own_threads[0], 1);
+}
+
+}  // namespace
+}  // namespace millpond

@@ -1,0 +1,1 @@
+"""A case is a function of (api, device). Expected values never come from another call of the operator."""

@@ -1,0 +1,27 @@
+"""The conformance cases, through the millpond functions and through stock's under enable()."""
+
+import types
+
+import pytest
+import torch
+import torchvision
+from conformance import large_cases, pool_cases, repeat_cases, roi_cases, scatter_cases
+
+import millpond
+
+MODULES = (pool_cases, roi_cases, scatter_cases, repeat_cases)
+CASES = [case for module in MODULES for name, case in vars(module).items() if name.startswith("case_")]
+LARGE = [case for name, case in vars(large_cases).items() if name.startswith("large_")]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__.removeprefix("case_"))
+def test_case(target, api, case):
+    passed_on = millpond.stats()["passed_on"]
+    case(api, target.device)
+    assert millpond.stats()["passed_on"] == passed_on
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", LARGE, ids=lambda case: case.__name__)
+def test_more_than_2_to_the_31_elements(device, api, case):
+    case(api, device)

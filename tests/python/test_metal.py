@@ -1,0 +1,156 @@
+"""What is particular to the Metal path: the lint, the guard, planted faults and the growth of work."""
+
+import math
+import shutil
+
+import pytest
+import torch
+from conformance import roi_cases, scatter_cases
+from lint import lint
+from simulator import Simulator, simulating
+
+import millpond
+from millpond import _metal_source
+from millpond._torch import runtime
+
+needs_clang = pytest.mark.skipif(shutil.which("clang") is None, reason="the lint needs clang")
+FILES = sorted({path for path, _ in _metal_source.kernels().values()})
+
+
+@needs_clang
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+def test_every_kernel_passes_the_lint(path):
+    assert (
+        lint(_metal_source.source_of(*(name for name, (file, _) in _metal_source.kernels().items() if file == path)))
+        == []
+    )
+
+
+@needs_clang
+@pytest.mark.parametrize(
+    ("code", "complaint"),
+    [
+        ("void f(float* p) {}", "address space"),
+        ("template <class T> void f(T& r) {}", "address space"),
+        ("void f(device int* p) { *(int*)p = 0; }", "address space"),
+        ("void f(constant int* p) { *p = 0; }", "error:"),
+        ("void f(device int* p) { thread int* q = p; }", "error:"),
+        ("#include <cmath>", "error:"),
+        ("void f() { threadgroup_barrier(0); }", "error:"),
+        ("float f(float x) { return x * 0.5; }", "double"),
+        ("void f(long long x) {}", "long long"),
+        ("void g(); void f() { g(); } void g() { f(); }", "recursion"),
+        ("void f() { static int n; }", "static"),
+        ("struct A {}; struct B : A {};", "base class"),
+        ("void f() { [] {}(); }", "Lambda"),
+        ("struct S { void f() {} };", "Method"),
+        ("// \u00d7", "ASCII"),
+    ],
+)
+def test_the_lint_rejects(code, complaint):
+    assert complaint in "".join(lint(f"#include <metal_stdlib>\n{code}"))
+
+
+def replacing(old, new):
+    def edit(source):
+        return source.replace(old, new)
+
+    assert old in _metal_source.source_of(*_metal_source.kernels())
+    return edit
+
+
+BROKEN_POOLS = {
+    "does_not_compile": (replacing("T best = lowest<T>();", "T best = ;"), "SyntaxError"),
+    "gives_wrong_values": (replacing("T best = lowest<T>();", "T best = lowest<T>(); input += id == 3;"), "differs"),
+}
+
+
+@pytest.mark.parametrize(("edit", "reason"), BROKEN_POOLS.values(), ids=BROKEN_POOLS)
+def test_the_guard_keeps_a_broken_family_from_users(edit, reason):
+    x = torch.randn(1, 2, 6, 6)
+    expected = torch.nn.functional.max_pool2d(x, 2)
+    runtime._warn_once.cache_clear()
+    with simulating(Simulator(edit)):
+        with pytest.raises(RuntimeError, match=f"pool kernels failed their self-test.*{reason}"):
+            millpond.max_pool2d(x, 2)
+        with millpond.enable(), pytest.warns(UserWarning, match="left to PyTorch") as warned:
+            before = millpond.stats()
+            assert all(torch.equal(torch.nn.functional.max_pool2d(x, 2), expected) for _ in range(2))
+            assert millpond.stats()["served"] == before["served"] and millpond.stats() != before
+            torch.zeros(2).index_add(0, torch.tensor([1]), torch.ones(1))
+            assert millpond.stats()["served"] != before["served"], "other families are still served"
+        assert len(warned) == 1
+
+
+def unguarded(simulator):
+    simulator.guarded.fault_in = lambda family: None
+    return simulating(simulator)
+
+
+def test_surplus_threads_do_nothing():
+    with unguarded(Simulator(surplus=300)):
+        roi_cases.case_roi_align_sample_positions(millpond, "cpu")
+
+
+def test_planted_surplus_threads_that_add_again_are_caught():
+    """Ids wrap around and gradients accumulate: the fault by which a gradient is counted several times."""
+    wraps = replacing("if (thread_id < launch.count) function<T>(__VA_ARGS__, &launch.params, launch.first + thread_id)",
+                      "function<T>(__VA_ARGS__, &launch.params, thread_id % launch.count)")  # fmt: skip
+    adds = replacing(
+        "  Wide<T> sum = 0;\n  for (Long at = starts",
+        "  Wide<T> sum = widen(grad_map[id]);\n  if (sum != sum) sum = 0;\n  for (Long at = starts",
+    )
+    with unguarded(Simulator(lambda source: adds(wraps(source)))):
+        roi_cases.case_roi_align_sample_positions(millpond, "cpu")
+    with (
+        unguarded(Simulator(lambda source: adds(wraps(source)), surplus=300)),
+        pytest.raises(AssertionError, match="differ"),
+    ):
+        roi_cases.case_roi_align_sample_positions(millpond, "cpu")
+
+
+def test_planted_32_bit_truncation_is_caught():
+    truncates = replacing("return static_cast<Rank<T>>(value);", "return static_cast<int>(value);")
+    with unguarded(Simulator(truncates)), pytest.raises(AssertionError, match="differ"):
+        scatter_cases.case_scatter_int64_extremes(millpond, "cpu")
+
+
+def roi_step(scale):
+    x, corners = torch.randn(1, 2, 64, 64, requires_grad=True), torch.rand(100 * scale, 2) * 56
+    millpond.roi_align(x, [torch.cat([corners, corners + 6], 1)], 3, sampling_ratio=2).sum().backward()
+
+
+def scatter_step(scale):
+    src = torch.randn(20000 * scale, requires_grad=True)
+    millpond.index_add(torch.zeros(500), 0, (torch.rand(len(src)) ** 4 * 500).long(), src).sum().backward()
+
+
+@pytest.mark.parametrize(("step", "limit"), [(roi_step, 15), (scatter_step, 20)], ids=["boxes", "rows"])
+def test_work_grows_almost_linearly(step, limit):
+    simulator, work = Simulator(counts_work=True), []
+    with unguarded(simulator):
+        for scale in (1, 10):
+            before = simulator.work()
+            step(scale)
+            work.append(simulator.work() - before)
+    assert 5 < work[1] / work[0] <= limit
+
+
+def test_float64_is_refused():
+    with (
+        simulating(),
+        pytest.raises(NotImplementedError, match="avg_pool1d: the dtype is float64, which Metal does not have"),
+    ):
+        millpond.avg_pool1d(torch.ones(1, 4, dtype=torch.float64), 2)
+
+
+def test_a_bad_index_surfaces_within_a_few_hundred_calls():
+    base, good, bad = torch.zeros(3), torch.tensor([1]), torch.tensor([7])
+    with simulating():
+        assert millpond.index_add(base, 0, bad, torch.ones(1)).tolist() == [0, 0, 0]
+        with pytest.raises(IndexError, match="index_add: index 7 at position 0"):
+            for _ in range(300):
+                millpond.index_add(base, 0, good, torch.ones(1))
+        millpond.roi_align(torch.ones(1, 1, 2, 2), torch.tensor([[math.nan, 0, 0, 1, 1]]), 1)
+        with pytest.raises(IndexError, match="batch index of box 0 is nan"):
+            millpond.check_errors()

@@ -1,0 +1,210 @@
+"""Every way of running PyTorch gives stock's results, through the millpond functions and under enable()."""
+
+import io
+
+import pytest
+import torch
+from calls import CALLS, STOCK
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import millpond
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+every_call = pytest.mark.parametrize("name", CALLS)
+NOT_ROI = [name for name in CALLS if "roi" not in name]
+
+
+def sample(device="cpu", dtype=torch.float64, *leading):
+    return torch.randn(*leading, 2, 4, 7, 8, dtype=dtype, device=device)
+
+
+def with_gradient(function, x):
+    x = x.detach().requires_grad_()
+    y = function(x)
+    return y, torch.autograd.grad(y.square().sum(), x)[0]
+
+
+def on_stock(function, *args):
+    with millpond.enable(only=()):
+        return function(*args)
+
+
+def bound(name, api):
+    return lambda x: CALLS[name](api, x)
+
+
+@every_call
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
+def test_eager_values_and_layout(device, api, name, layout):
+    x = sample(device).contiguous(memory_format=layout)
+    expected = on_stock(with_gradient, bound(name, STOCK), x.cpu())
+    actual = with_gradient(bound(name, api), x)
+    assert_close(actual, expected, check_device=False)
+    assert actual[0].is_contiguous() == expected[0].is_contiguous()
+
+
+@every_call
+def test_inference_mode(device, api, name):
+    x = sample(device)
+    served = millpond.stats()["served"]
+    with torch.inference_mode():
+        assert_close(CALLS[name](api, x.clone()), on_stock(CALLS[name], STOCK, x))
+    assert api is millpond or millpond.stats()["served"] != served
+
+
+@every_call
+def test_autocast(device, api, name):
+    x = sample(device, torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16):
+        y, grad = with_gradient(bound(name, api), x)
+        dtype = torch.bfloat16 if "roi" in name else on_stock(CALLS[name], STOCK, x).dtype
+    assert (y.dtype, grad.dtype) == (dtype, x.dtype)
+    assert_close(y.float(), on_stock(CALLS[name], STOCK, x.float()), rtol=0.03, atol=0.03)
+
+
+@every_call
+def test_vmap_of_grad(device, api, name):
+    xs = sample(device, torch.float64, 3)
+    expected = [on_stock(with_gradient, bound(name, STOCK), x) for x in xs]
+    assert_close(torch.vmap(bound(name, api))(xs), torch.stack([y for y, _ in expected]))
+    if api is millpond or "roi" not in name:  # torch.func refuses torchvision's derivative.
+        grads = torch.vmap(torch.func.grad(lambda x: CALLS[name](api, x).square().sum()), 1)(xs.movedim(0, 1))
+        assert_close(grads, torch.stack([grad for _, grad in expected]))
+
+
+@every_call
+def test_forward_mode(device, api, name):
+    if name == "roi_pool" or (api is not millpond and name in ("roi_align", "ps_roi_align", "ps_roi_pool", "index_reduce", "scatter_prod")):
+        with pytest.raises((NotImplementedError, RuntimeError)):
+            torch.func.jvp(bound(name, api), (sample(device),), (sample(device),))
+        return
+    x, tangent = sample(device), sample(device)
+    expected = on_stock(lambda: (CALLS[name](STOCK, x + 1e-7 * tangent) - CALLS[name](STOCK, x - 1e-7 * tangent)) / 2e-7)
+    assert_close(torch.func.jvp(bound(name, api), (x,), (tangent,))[1], expected, rtol=1e-5, atol=1e-6)
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(CALLS[name](api, forward_ad.make_dual(x, tangent))).tangent, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", NOT_ROI)
+def test_double_backward(device, api, name):
+    assert torch.autograd.gradgradcheck(bound(name, api), sample(device).requires_grad_(), fast_mode=True)
+
+
+def test_the_second_derivative_of_a_product_with_zeros():
+    src = torch.tensor([0.0, 2, 3, 0, 0, 5, 0, 0, 0], dtype=torch.float64, requires_grad=True)
+    index = torch.arange(9) // 3
+    assert torch.autograd.gradgradcheck(lambda x: millpond.scatter_reduce(x.new_ones(3), 0, index, x, "prod"), src)
+
+
+def test_roi_has_no_second_derivative(api):
+    x = sample().requires_grad_()
+    (grad,) = torch.autograd.grad(CALLS["roi_align"](api, x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        grad.sum().backward()
+
+
+def check_compiled(device, api, name, backend):
+    torch.compiler.reset()
+    compiled = torch.compile(bound(name, api), backend=backend, fullgraph=True, dynamic=True)
+    for x in (sample(device), torch.randn(2, 4, 9, 11, dtype=torch.float64, device=device)):
+        assert_close(with_gradient(compiled, x), on_stock(with_gradient, bound(name, STOCK), x))
+
+
+@every_call
+def test_compile(api, name):
+    check_compiled("cpu", api, name, "aot_eager")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d", "roi_align", "roi_pool", "scatter_add", "scatter_amax"])
+def test_inductor(device, api, name):
+    check_compiled(device, api, name, "inductor")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [(False, True, False), (True, False, True)], ids=["stock_first", "enabled_first"])
+def test_inductor_keeps_our_scatter_whatever_is_cached(device, order):
+    """5,000 bfloat16 ones sum to 4,992 in float32, and stall at 256 if added one by one."""
+    ones, index = torch.ones(5000, 2, dtype=torch.bfloat16, device=device), torch.zeros(5000, dtype=torch.long, device=device)
+    compiled = torch.compile(lambda src: src.new_zeros(1, 2).index_add_(0, index, src) * 2)
+    for enabled in order:
+        with millpond.enable(None if enabled else ()):
+            compiled(ones)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+                y = compiled(ones)
+        assert any(event.name == "millpond::scatter_reduce" for event in profiler.events()) == enabled
+        assert not enabled or y.tolist() == [[9984, 9984]]
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@every_call
+def test_export(api, name):
+    x = sample()
+    program = torch.export.export(Calling(bound(name, api)), (x,))
+    assert ("millpond" in str(program.graph)) == (api is millpond)
+    assert_close(with_gradient(program.module(), x), on_stock(with_gradient, bound(name, STOCK), x))
+
+
+def test_torchscript_holds_only_stock_operators():
+    model, x = torch.nn.Sequential(torch.nn.MaxPool2d(2), torch.nn.LPPool2d(2, 2), torch.nn.AdaptiveAvgPool2d(1)), sample()
+    for capture in (torch.jit.script, lambda module: torch.jit.trace(module, x)):
+        saved = io.BytesIO()
+        with millpond.enable():
+            torch.jit.save(capture(model), saved)
+        loaded = torch.jit.load(io.BytesIO(saved.getvalue()))
+        assert "millpond::" not in str(loaded.inlined_graph)
+        assert_close(loaded(x), model(x))
+
+
+@every_call
+def test_checkpointing_subclasses_and_meta(api, name):
+    x = sample()
+    expected = on_stock(with_gradient, bound(name, STOCK), x)
+    assert_close(with_gradient(lambda t: checkpoint(bound(name, api), t, use_reentrant=False), x), expected)
+    assert_close(CALLS[name](api, TwoTensor(x, x.clone())).b, expected[0])
+    assert [each.shape for each in with_gradient(bound(name, api), x.to("meta"))] == [each.shape for each in expected]
+
+
+@every_call
+def test_each_custom_operator_passes_opcheck(name):
+    seen = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.extend([(operator, args)] * (operator.namespace == "millpond"))
+            return operator(*args, **(kwargs or {}))
+
+    with Watching():
+        with_gradient(bound(name, millpond), sample().contiguous(memory_format=torch.channels_last))
+    assert seen
+    for operator, args in dict(seen).items():
+        copies = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        torch.library.opcheck(operator, copies)
+
+
+@every_call
+def test_cuda_graphs_and_side_streams(cuda, api, name):
+    if "roi" in name:
+        boxes = torch.tensor([[1, 0.5, 1.25, 5.5, 6]], dtype=torch.float64, device=cuda)
+    function = (lambda x: getattr(api, name)(x, boxes, 2)) if "roi" in name else bound(name, api)
+    x, graph, side = sample(cuda), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        with_gradient(function, x)
+    with torch.cuda.graph(graph):
+        captured = with_gradient(function, x)
+    x.normal_()
+    graph.replay()
+    assert_close(captured, with_gradient(function, x), rtol=0, atol=0)
