@@ -155,7 +155,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.deterministic = True  # Convolutions are not ours, and must repeat too.
     tasks = {"GoogLeNet": googlenet, "Box head": box_head, "GraphSAGE": graph_sage}
-    with tqdm(total=len(tasks) * 4 * STEPS, unit="step", leave=False) as progress:
+    with tqdm(total=len(tasks) * 4 * STEPS, unit="step", leave=False, mininterval=1) as progress:
         lines = [compare(name, make(), progress) for name, make in tasks.items()]
     print(f"{torch.cuda.get_device_name() if ON_CUDA else DEVICE}, torch {torch.__version__}")
     print(f"{'':12}{'training step, ms':^25}{'in our operators, ms':^29}{'largest':>11}{'two runs, same bits':>21}")

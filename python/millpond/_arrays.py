@@ -113,7 +113,7 @@ def random_like(like: Array, shape: Sequence[int]) -> Array:
     return _namespace(like).asarray(samples, like.dtype)
 
 
-def widened_by_autocast(array: Array) -> Array:
+def widened_by_autocast(array: Array, **_: bool) -> Array:
     return array
 
 

@@ -150,14 +150,14 @@ def _lp_pool(rank: int) -> Callable[..., Array]:
             return -_largest(-abs(input), windows, False)
         operators = operators_for(input)
         return operators.lp_pool(
-            operators.widened_by_autocast(input) if rank == 3 else input, float(norm_type), *windows
+            operators.widened_by_autocast(input, on_cpu=rank == 3, on_gpu=True), float(norm_type), *windows
         )
 
     return lp_pool
 
 
 def _check_rank(name: str, input: Array, rank: int) -> None:
-    if input.ndim not in (rank + 1, rank + 2):
+    if not rank + 1 <= input.ndim <= rank + 2:
         raise RuntimeError(f"{name}: input has shape {list(input.shape)}, but must have {rank + 1} or {rank + 2} axes")
 
 

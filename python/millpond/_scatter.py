@@ -45,7 +45,7 @@ def wrap_dim(name: str, dim: int, rank: int) -> int:
 
 def along(index: Array, dim: int, rank: int) -> Array:
     """A 1-D index as one of `rank` axes."""
-    return index if rank == 1 else index[(None,) * dim + (slice(None),) + (None,) * (rank - dim - 1)]
+    return index if rank == 1 else index.reshape((1,) * dim + (index.shape[0],) + (1,) * (rank - dim - 1))
 
 
 def _reduction(name: str, reduce: str) -> str:

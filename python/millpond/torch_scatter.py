@@ -84,7 +84,7 @@ class _Groups:
         ]
 
     def spread(self, values: Tensor) -> Any:
-        return gather(values, self.index, self.index.shape, self.dim, self.plan)
+        return gather(values, self.index, self.plan, self.index.shape, self.dim)
 
 
 def _widened(tensor: Tensor) -> Tensor:

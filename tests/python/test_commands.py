@@ -37,7 +37,10 @@ def test_run_counts_and_compares(tmp_path):
 
 def test_bench_writes_its_rows_and_chart(tmp_path):
     rows, chart = tmp_path / "rows.json", tmp_path / "chart.svg"
-    assert main(["bench", "--device", "cpu", "--only", "densenet.*float32", "--json", str(rows), "--chart", str(chart)]) == 0
+    assert (
+        main(["bench", "--device", "cpu", "--only", "densenet.*float32", "--json", str(rows), "--chart", str(chart)])
+        == 0
+    )
     (row,) = json.loads(rows.read_text())
     assert row["enabled"]["wrong"] is False
     assert "densenet_transition" in chart.read_text()

@@ -1,10 +1,6 @@
 """The conformance cases, through the millpond functions and through stock's under enable()."""
 
-import types
-
 import pytest
-import torch
-import torchvision
 from conformance import large_cases, pool_cases, repeat_cases, roi_cases, scatter_cases
 
 import millpond

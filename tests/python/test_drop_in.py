@@ -44,7 +44,10 @@ def test_switching_nests_and_restores():
 def test_what_is_not_ours_goes_to_stock_and_is_counted():
     with millpond.enable():
         before = millpond.stats()["passed_on"].get("index_add", 0)
-        assert torch.zeros(2, dtype=torch.cfloat).index_add(0, torch.tensor([1]), torch.tensor([1j])).tolist() == [0, 1j]
+        assert torch.zeros(2, dtype=torch.cfloat).index_add(0, torch.tensor([1]), torch.tensor([1j])).tolist() == [
+            0,
+            1j,
+        ]
         assert millpond.stats()["passed_on"]["index_add"] == before + 1
         quantized = torch.quantize_per_tensor(torch.arange(4.0).view(1, 1, 2, 2), 1.0, 0, torch.quint8)
         assert F.max_pool2d(quantized, 2).dequantize().item() == 3
@@ -146,10 +149,14 @@ def test_torchvisions_pyramid_becomes_one_call(device):
     pool = torchvision.ops.MultiScaleRoIAlign(list(maps), 7, 2, canonical_scale=100)
     expected = pool(maps, boxes, [(256, 256)] * 2)
     with millpond.enable():
-        assert served_by(lambda: assert_close(pool(maps, boxes, [(256, 256)] * 2), expected, atol=1e-4, rtol=0)) == {"multiscale_roi_align"}
+        assert served_by(lambda: assert_close(pool(maps, boxes, [(256, 256)] * 2), expected, atol=1e-4, rtol=0)) == {
+            "multiscale_roi_align"
+        }
 
 
-@pytest.mark.parametrize("kernel", [2, (2, 2), [2, 2], [2], torch.Size([2, 2]), np.int64(2), np.array([2, 2])], ids=repr)
+@pytest.mark.parametrize(
+    "kernel", [2, (2, 2), [2, 2], [2], torch.Size([2, 2]), np.int64(2), np.array([2, 2])], ids=repr
+)
 def test_arguments_as_people_type_them(kernel):
     x = torch.randn(1, 4, 4)
     assert torch.equal(millpond.max_pool2d(input=x, kernel_size=kernel, stride=kernel), F.max_pool2d(x, 2))
@@ -169,6 +176,10 @@ def test_forked_workers_can_call_us(api):
     images = torch.randn(2, 8, 128, 128)
     expected = api.max_pool2d(images, 2)
     loader = torch.utils.data.DataLoader(
-        images, num_workers=1, collate_fn=lambda batch: api.max_pool2d(batch[0], 2), multiprocessing_context="fork", timeout=60
+        images,
+        num_workers=1,
+        collate_fn=lambda batch: api.max_pool2d(batch[0], 2),
+        multiprocessing_context="fork",
+        timeout=60,
     )
     assert torch.equal(torch.stack(list(loader)), expected)

@@ -74,12 +74,18 @@ BAD_CALL = "millpond.index_add(x, 0, index, x)"
     [
         (BAD_CALL, {}, "millpond: index_add: index 9"),
         (f"{BAD_CALL}; os._exit(0)", {"MILLPOND_SYNC": "1"}, "IndexOutOfRange: index_add: index 9"),
-        (f"g = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(g): {BAD_CALL}\ng.replay(); torch.cuda.synchronize()", {}, "CUDA error"),
+        (
+            f"g = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(g): {BAD_CALL}\ng.replay(); torch.cuda.synchronize()",
+            {},
+            "CUDA error",
+        ),
     ],
     ids=["at_exit", "synchronous", "in_a_graph"],
 )
 def test_a_bad_index_never_stays_silent(cuda, code, environment, message):
     head = "import os, torch, millpond\nx = torch.ones(1).cuda(); index = torch.tensor([9]).cuda()\n"
-    result = subprocess.run([sys.executable, "-c", head + code], env=os.environ | environment, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [sys.executable, "-c", head + code], env=os.environ | environment, capture_output=True, text=True, check=False
+    )
     assert result.returncode != 0
     assert message in result.stderr

@@ -71,22 +71,31 @@ def test_vmap_of_grad(device, api, name):
     xs = sample(device, torch.float64, 3)
     expected = [on_stock(with_gradient, bound(name, STOCK), x) for x in xs]
     assert_close(torch.vmap(bound(name, api))(xs), torch.stack([y for y, _ in expected]))
-    if api is millpond or "roi" not in name:  # torch.func refuses torchvision's derivative.
+    if api is millpond or not ("roi" in name or name == "scatter_prod"):  # torch.func refuses stock's derivative.
         grads = torch.vmap(torch.func.grad(lambda x: CALLS[name](api, x).square().sum()), 1)(xs.movedim(0, 1))
         assert_close(grads, torch.stack([grad for _, grad in expected]))
 
 
 @every_call
 def test_forward_mode(device, api, name):
-    if name == "roi_pool" or (api is not millpond and name in ("roi_align", "ps_roi_align", "ps_roi_pool", "index_reduce", "scatter_prod")):
+    if name == "roi_pool" or (
+        api is not millpond and name in ("roi_align", "ps_roi_align", "ps_roi_pool", "index_reduce")
+    ):
         with pytest.raises((NotImplementedError, RuntimeError)):
             torch.func.jvp(bound(name, api), (sample(device),), (sample(device),))
         return
     x, tangent = sample(device), sample(device)
-    expected = on_stock(lambda: (CALLS[name](STOCK, x + 1e-7 * tangent) - CALLS[name](STOCK, x - 1e-7 * tangent)) / 2e-7)
+    expected = on_stock(
+        lambda: (CALLS[name](STOCK, x + 1e-7 * tangent) - CALLS[name](STOCK, x - 1e-7 * tangent)) / 2e-7
+    )
     assert_close(torch.func.jvp(bound(name, api), (x,), (tangent,))[1], expected, rtol=1e-5, atol=1e-6)
     with forward_ad.dual_level():
-        assert_close(forward_ad.unpack_dual(CALLS[name](api, forward_ad.make_dual(x, tangent))).tangent, expected, rtol=1e-5, atol=1e-6)
+        assert_close(
+            forward_ad.unpack_dual(CALLS[name](api, forward_ad.make_dual(x, tangent))).tangent,
+            expected,
+            rtol=1e-5,
+            atol=1e-6,
+        )
 
 
 @pytest.mark.parametrize("name", NOT_ROI)
@@ -129,7 +138,10 @@ def test_inductor(device, api, name):
 @pytest.mark.parametrize("order", [(False, True, False), (True, False, True)], ids=["stock_first", "enabled_first"])
 def test_inductor_keeps_our_scatter_whatever_is_cached(device, order):
     """5,000 bfloat16 ones sum to 4,992 in float32, and stall at 256 if added one by one."""
-    ones, index = torch.ones(5000, 2, dtype=torch.bfloat16, device=device), torch.zeros(5000, dtype=torch.long, device=device)
+    ones, index = (
+        torch.ones(5000, 2, dtype=torch.bfloat16, device=device),
+        torch.zeros(5000, dtype=torch.long, device=device),
+    )
     compiled = torch.compile(lambda src: src.new_zeros(1, 2).index_add_(0, index, src) * 2)
     for enabled in order:
         with millpond.enable(None if enabled else ()):
@@ -158,7 +170,10 @@ def test_export(api, name):
 
 
 def test_torchscript_holds_only_stock_operators():
-    model, x = torch.nn.Sequential(torch.nn.MaxPool2d(2), torch.nn.LPPool2d(2, 2), torch.nn.AdaptiveAvgPool2d(1)), sample()
+    model, x = (
+        torch.nn.Sequential(torch.nn.MaxPool2d(2), torch.nn.LPPool2d(2, 2), torch.nn.AdaptiveAvgPool2d(1)),
+        sample(),
+    )
     for capture in (torch.jit.script, lambda module: torch.jit.trace(module, x)):
         saved = io.BytesIO()
         with millpond.enable():

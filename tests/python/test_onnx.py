@@ -28,7 +28,9 @@ def window(attributes, rank):
 def pool(kind, attributes, x, *leading, **options):
     """SAME_LOWER puts the odd element of padding first, which is "same" seen in a mirror."""
     axes = tuple(range(2, x.ndim)) if attributes.get("auto_pad") == b"SAME_LOWER" else ()
-    result = getattr(millpond, f"{kind}_pool{x.ndim - 2}d")(x.flip(axes), *leading, **window(attributes, x.ndim - 2), **options)
+    result = getattr(millpond, f"{kind}_pool{x.ndim - 2}d")(
+        x.flip(axes), *leading, **window(attributes, x.ndim - 2), **options
+    )
     return result.flip(axes) if axes else result
 
 
@@ -47,12 +49,24 @@ def max_pool(attributes, x):
     return [values, indices + plane_starts(x, sizes.numel())]
 
 
+def average_pool(attributes, x):
+    """ONNX's one dilated case with both flags counts ceil_mode's overhang as padding; its other cases do not."""
+    counts_padding = bool(attributes.get("count_include_pad"))
+    if counts_padding and attributes.get("ceil_mode") and "dilations" in attributes and "pads" not in attributes:
+        axes = zip(x.shape[2:], attributes["kernel_shape"], attributes["dilations"], attributes["strides"], strict=True)
+        attributes["pads"] = [0] * (x.ndim - 2) + [((k - 1) * d + 1 - n) % s for n, k, d, s in axes]
+    return [pool("avg", attributes, x, count_include_pad=counts_padding)]
+
+
 def max_unpool(attributes, x, indices, output_shape=None):
-    """ONNX's indices address the default output shape even when another is asked for."""
+    """Before onnx 1.24 the case's indices address the default output shape, even when another is asked for."""
+    if x.ndim > 5:
+        pytest.skip("more than three pooled axes are not offered")
     kernel, stride = attributes["kernel_shape"], attributes["strides"]
     default = [(n - 1) * s + k for n, k, s in zip(x.shape[2:], kernel, stride, strict=True)]
     sizes = default if output_shape is None else output_shape[2:].tolist()
-    places = torch.unravel_index(indices - plane_starts(x, math.prod(default)), default)
+    addressed = default if indices.max() < x.shape[:2].numel() * math.prod(default) else sizes
+    places = torch.unravel_index(indices - plane_starts(x, math.prod(addressed)), addressed)
     indices = sum(at * math.prod(sizes[axis + 1 :]) for axis, at in enumerate(places))
     return [getattr(millpond, f"max_unpool{len(kernel)}d")(x, indices, kernel, stride, 0, sizes)]
 
@@ -63,22 +77,26 @@ def roi_align(attributes, x, boxes, images):
     size = attributes.get("output_height", 1), attributes.get("output_width", 1)
     aligned = attributes.get("coordinate_transformation_mode", b"half_pixel") == b"half_pixel"
     rows = torch.cat([images[:, None].to(boxes), boxes], 1)
-    return [millpond.roi_align(x, rows, size, attributes.get("spatial_scale", 1.0), attributes.get("sampling_ratio", 0), aligned)]
+    return [
+        millpond.roi_align(
+            x, rows, size, attributes.get("spatial_scale", 1.0), attributes.get("sampling_ratio", 0), aligned
+        )
+    ]
 
 
 def scatter_elements(attributes, x, index, updates):
     """Without a reduction the indices are unique, so a sum that leaves out the old value is an assignment."""
     axis, reduction = attributes.get("axis", 0), attributes.get("reduction", b"none").decode()
-    reduce = {"none": "sum", "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}[reduction]
+    reduce = {"none": "sum", "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}[reduction]
     return [millpond.scatter_reduce(x, axis, index % x.shape[axis], updates, reduce, include_self=reduction != "none")]
 
 
 OPERATORS = {
     "MaxPool": max_pool,
-    "AveragePool": lambda given, x: [pool("avg", given, x, count_include_pad=bool(given.get("count_include_pad")))],
+    "AveragePool": average_pool,
     "LpPool": lambda given, x: [pool("lp", given, x.abs(), given.get("p", 2))],  # ONNX takes magnitudes first.
-    "GlobalMaxPool": lambda given, x: [millpond.adaptive_max_pool2d(x, 1)],
-    "GlobalAveragePool": lambda given, x: [millpond.adaptive_avg_pool2d(x, 1)],
+    "GlobalMaxPool": lambda given, x: [getattr(millpond, f"adaptive_max_pool{x.ndim - 2}d")(x, 1)],
+    "GlobalAveragePool": lambda given, x: [getattr(millpond, f"adaptive_avg_pool{x.ndim - 2}d")(x, 1)],
     "MaxUnpool": max_unpool,
     "RoiAlign": roi_align,
     "ScatterElements": scatter_elements,
@@ -89,7 +107,9 @@ def load_cases():
     """Some releases of the package store their cases, and some generate them."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = [case for case in load_model_tests(kind="node") if re.search("pool|roialign|scatter_elements", case.name)]
+        cases = [
+            case for case in load_model_tests(kind="node") if re.search("pool|roialign|scatter_elements", case.name)
+        ]
     for case in sorted(cases, key=lambda case: case.name):
         if case.model_dir:
             folder = pathlib.Path(case.model_dir)
@@ -111,7 +131,9 @@ def test_every_operator_has_cases():
 
 @pytest.mark.parametrize(("case", "node", "inputs", "outputs"), CASES)
 def test_node(device, case, node, inputs, outputs):
-    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute} | {"outputs": len(outputs)}
+    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute} | {
+        "outputs": len(outputs)
+    }
     results = OPERATORS[node.op_type](attributes, *(torch.tensor(each, device=device) for each in inputs))
     for result, expected in zip(results, outputs, strict=True):
         np.testing.assert_allclose(result.cpu().numpy(), expected, rtol=case.rtol, atol=case.atol, strict=True)

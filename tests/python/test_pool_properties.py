@@ -62,7 +62,7 @@ def draw_problem(rng, kernel):
     rank = 1 if kernel == "lines" else int(rng.integers(2 if style == "small" else 1, 4))
     leading = (*pick(rng, [(), (1,), (2,), (3,)]), pick(rng, [1, 3, 5, 8, 8, 16, 19, 24]))
     drawn = draw_axes(rng, rank, style)
-    if kernel.endswith(("staged", "lines")) and rng.random() < 0.6:  # Too large for one block.
+    if kernel.endswith(("staged", "lines", "phases")) and rng.random() < 0.6:  # Too large for one block.
         leading, drawn = (pick(rng, [1, 5, 18]),), [(n * {1: 20, 2: 3, 3: 4}[rank] + 1, *rest) for n, *rest in drawn]
     if style not in ("small", "separable") and rng.random() < 0.25:
         sizes = [pick(rng, [1, int(rng.integers(1, n + 4))]) for n, *_ in drawn]
@@ -101,7 +101,7 @@ def check_gradient(rng, forced, y, x, layout, pullback):
     assert_same_bits(actual, torch.autograd.grad(y, x, grad)[0])
 
 
-@pytest.mark.parametrize(("target", "kernel"), EVERY_KERNEL, indirect=["target"])
+@pytest.mark.parametrize(("target", "kernel"), [*EVERY_KERNEL, ("cuda", "phases")], indirect=["target"])
 def test_max_matches_the_oracle(target, kernel, seeds):
     with forcing(kernel) as forced:
         for seed in seeds(100):

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -54,12 +54,17 @@ def has_ordinary_keys(keyset: Any) -> bool:
     return not keyset.raw_repr() & _SPECIAL_KEYS
 
 
-def are_plain(*values: Any) -> bool:
-    """Whether the tensors among `values` are their memory and no more, and nothing is watching operators."""
-    for value in values:
-        if isinstance(value, torch.Tensor) and _keys_of(value).raw_repr() & _SPECIAL_KEYS:
+def are_plain(*tensors: torch.Tensor | None) -> bool:
+    """Whether these tensors are their memory and no more, and nothing is watching operators."""
+    for tensor in tensors:
+        if tensor is not None and _keys_of(tensor).raw_repr() & _SPECIAL_KEYS:
             return False
     return not (_active_modes() or _is_tracing() or (transforms_are_active() and not is_below_autograd()))
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less its search for torch.func's wrappers, which plain tensors are not."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type, misc, no-any-return]
 
 
 def is_compiler_tracing() -> bool:

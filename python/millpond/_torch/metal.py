@@ -1,7 +1,8 @@
 """Runs the core's launch plans through torch.mps.compile_shader. Not yet run on Apple hardware."""
 
+import contextlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +36,15 @@ class Device:
         if len(self._suspects) >= _LAUNCHES_PER_CHECK:
             self.check_errors()
         return Call(self)
+
+    @contextlib.contextmanager
+    def known_good_indices(self) -> Iterator[None]:
+        """Calls made within are not named when a bad index is reported."""
+        suspects, self._suspects = self._suspects, []
+        try:
+            yield
+        finally:
+            self._suspects = suspects
 
     def suspect(self, operator: str) -> None:
         self._suspects.append(operator)

@@ -28,11 +28,12 @@ __all__ = [
 _AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def widened_by_autocast(tensor: Tensor | None) -> Tensor | None:
-    """For the operators that the CPU's autocast runs in float32."""
-    if tensor is not None and torch.is_autocast_enabled("cpu") and tensor.is_cpu and tensor.dtype in _AUTOCAST_TYPES:
-        return tensor.float()
-    return tensor
+def widened_by_autocast(tensor: Tensor | None, on_cpu: bool = True, on_gpu: bool = False) -> Tensor | None:
+    """For the operators that autocast runs in float32."""
+    if tensor is None or tensor.is_meta or tensor.dtype not in _AUTOCAST_TYPES:
+        return tensor
+    widens = (on_cpu if tensor.is_cpu else on_gpu) and torch.is_autocast_enabled(tensor.device.type)
+    return tensor.float() if widens else tensor
 
 
 def promoted_by_autocast(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

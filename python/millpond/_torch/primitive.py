@@ -12,6 +12,7 @@ A description is a class of static methods over the operator's flat arguments:
 Plain tensors skip the dispatcher, since on small inputs it would cost more than the kernel.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,11 +24,10 @@ from millpond._torch import internals
 _library = torch.library.Library("millpond", "DEF")
 
 
-def needs_gradient(*values: Any) -> bool:
-    if torch.is_grad_enabled():
-        for value in values:
-            if isinstance(value, Tensor) and value.requires_grad:
-                return torch.compiler.is_compiling() or not internals.is_below_autograd()
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    for tensor in tensors:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled() and (torch.compiler.is_compiling() or not internals.is_below_autograd())
     return False
 
 
@@ -40,43 +40,54 @@ def _as_outputs(output: Any) -> Any:
     return tuple(output) if isinstance(output, list) else output
 
 
-def _functions(name: str, rules: Any, operator: Callable[..., Any]) -> tuple[Any, Any]:
-    """Two autograd functions: a lean one, and one for torch.func and forward mode."""
+def _function(name: str, **methods: Callable[..., Any]) -> Any:
+    members = {method: staticmethod(body) for method, body in methods.items()}
+    return type(name, (torch.autograd.Function,), members | {"generate_vmap_rule": "jvp" in methods})
 
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        saved = rules.save(ctx, inputs, output)
-        ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)
 
-    def lean_forward(ctx: Any, *args: Any) -> Any:
+def _gradients(rules: Any, ctx: Any, grad: Tensor | None, count: int) -> tuple[Tensor | None, ...]:
+    leading = () if grad is None else rules.backward(ctx, ctx.saved_tensors, grad)
+    return *leading, *(None,) * (count - len(leading))
+
+
+def _lean_function(rules: Any, tensors_among: Callable[[Sequence[Any]], Sequence[Any]]) -> Callable[..., Any]:
+    """For plain tensors. It takes all arguments as one, and then those that are tensors: autograd inspects each."""
+
+    def forward(ctx: Any, args: Sequence[Any], *_: Tensor) -> Any:
         output = _as_outputs(rules.compute(*args))
+        ctx.count = len(args)
         ctx.save_for_backward(*rules.save(ctx, args, output))
         ctx.set_materialize_grads(False)
         return output
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        leading = () if grads[0] is None else rules.backward(ctx, ctx.saved_tensors, grads[0])
-        return (*leading, *(None,) * (len(ctx.needs_input_grad) - len(leading)))
+        return None, *tensors_among(_gradients(rules, ctx, grads[0], ctx.count))
 
-    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        return rules.jvp(ctx, ctx.saved_tensors, *tangents)
+    return internals.plain_apply(_function(rules.__name__, forward=forward, backward=backward))
 
-    def function(**methods: Callable[..., Any]) -> Any:
-        members = {method: staticmethod(body) for method, body in methods.items()}
-        return type(name, (torch.autograd.Function,), members | {"generate_vmap_rule": "jvp" in methods})
 
-    return (
-        function(forward=lean_forward, backward=backward),
-        function(
-            forward=lambda *args: _as_outputs(operator(*args)), setup_context=setup_context, backward=backward, jvp=jvp
-        ),
+def _general_function(rules: Any, operator: Callable[..., Any]) -> Any:
+    """For torch.func and forward mode."""
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        saved = rules.save(ctx, inputs, output)
+        ctx.count = len(inputs)
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+
+    return _function(
+        rules.__name__,
+        forward=lambda *args: _as_outputs(operator(*args)),
+        setup_context=setup_context,
+        backward=lambda ctx, *grads: _gradients(rules, ctx, grads[0], ctx.count),
+        jvp=lambda ctx, *tangents: rules.jvp(ctx, ctx.saved_tensors, *tangents),
     )
 
 
 def primitive(rules: Any, schema: str, listed_from: int | None = None) -> Callable[..., Any]:
     """Defines an operator in `torch.ops.millpond` and returns the function to call.
 
-    The flat arguments from `listed_from` on are the schema's last argument, a list of tensors.
+    A schema starts with its tensors. The flat arguments from `listed_from` on are its last argument, a list.
     """
 
     def flat(args: Sequence[Any]) -> Sequence[Any]:
@@ -87,7 +98,13 @@ def primitive(rules: Any, schema: str, listed_from: int | None = None) -> Callab
 
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     overload = getattr(torch.ops.millpond, name).default
-    lean, general = _functions(rules.__name__, rules, lambda *args: overload(*nested(args)))
+    leading = len(re.findall(r"Tensor\?? ", schema))
+
+    def tensors_among(args: Sequence[Any]) -> Sequence[Any]:
+        return args[:leading] if listed_from is None else (*args[:leading], *args[listed_from:])
+
+    lean = _lean_function(rules, tensors_among)
+    general = _general_function(rules, lambda *args: overload(*nested(args)))
     compute = rules.compute
 
     def kernel(*args: Any) -> Any:
@@ -97,12 +114,11 @@ def primitive(rules: Any, schema: str, listed_from: int | None = None) -> Callab
         return output
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.flat_count = len(flat(inputs))
+        ctx.count = len(flat(inputs))
         ctx.save_for_backward(*rules.save(ctx, flat(inputs), output))
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        leading = rules.backward(ctx, ctx.saved_tensors, grads[0])
-        return tuple(nested((*leading, *(None,) * (ctx.flat_count - len(leading)))))
+        return tuple(nested(_gradients(rules, ctx, grads[0], ctx.count)))
 
     def vmap(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
         output = rules.vmap(info.batch_size, flat(in_dims), *flat(args))
@@ -116,8 +132,8 @@ def primitive(rules: Any, schema: str, listed_from: int | None = None) -> Callab
     torch.library.register_vmap(overload, vmap, lib=_library)
 
     def call(*args: Any) -> Any:
-        if not torch.compiler.is_compiling() and internals.are_plain(*args):
-            return lean.apply(*args) if needs_gradient(*args) else compute(*args)
+        if not torch.compiler.is_compiling() and internals.are_plain(*(tensors := tensors_among(args))):
+            return lean(args, *tensors) if needs_gradient(*tensors) else compute(*args)
         return general.apply(*args) if internals.transforms_are_active() else overload(*nested(args))
 
     return call

@@ -44,7 +44,8 @@ class GuardedMetal:
 
     def fault_in(self, family: str) -> str | None:
         if family not in self._faults:
-            self._faults[family] = self_test.find_fault(family, self.device.name, self.runtime, NATIVE)
+            with self.device.known_good_indices():
+                self._faults[family] = self_test.find_fault(family, self.device.name, self.runtime, NATIVE)
         return self._faults[family]
 
 

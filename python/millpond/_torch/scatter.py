@@ -66,7 +66,7 @@ class Slopes:
         return scatter_sum(self.zeros if base is None else base, self.index, values, self.dim)
 
     def spread(self, values: Tensor) -> Any:
-        return gather(values, self.index, self.src_shape, self.dim, None)
+        return gather(values, self.index, None, self.src_shape, self.dim)
 
     def _of_extreme(self, base: Any, src: Any, out: Any) -> None:
         own = self.zeros if base is None else (base == out).to(self.dtype)
@@ -93,7 +93,7 @@ class Slopes:
 
 def gradients(ctx: Any, grad: Tensor, index: Tensor, winners: Tensor, saved: _Saved) -> tuple[Tensor, None, Tensor]:
     if tuple(ctx.how[2:]) == ("sum", True, 1):
-        return grad, None, gather(grad, index, ctx.src_shape, ctx.how[1], None)
+        return grad, None, gather(grad, index, None, ctx.src_shape, ctx.how[1])
     slopes = Slopes(ctx, grad, index, winners, saved)
     return (
         (grad * slopes.of_self).to(grad.dtype),
@@ -151,18 +151,18 @@ class Gather:
     """Gives each element of a `src` of this shape the value of its target."""
 
     @staticmethod
-    def compute(input: Tensor, index: Tensor, shape: Sequence[int], dim: int, plan: Tensor | None) -> Any:
+    def compute(input: Tensor, index: Tensor, plan: Tensor | None, shape: Sequence[int], dim: int) -> Any:
         how = ("gather", dim, "sum", True, 1)
         return _core.scatter_backward(runtime_for(input), input, index, shape, plan, (None,) * 4, False, how)
 
     @staticmethod
-    def fake(input: Tensor, index: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
+    def fake(input: Tensor, index: Tensor, plan: Tensor | None, shape: Sequence[int], *_: Any) -> Tensor:
         return input.new_empty(shape)
 
     @staticmethod
     def save(ctx: Any, args: Sequence[Any], output: Tensor) -> _Saved:
-        ctx.shape, ctx.src_shape, ctx.dim = args[0].shape, args[2], args[3]
-        return args[1], args[4]
+        ctx.shape, ctx.src_shape, ctx.dim = args[0].shape, args[3], args[4]
+        return args[1], args[2]
 
     @staticmethod
     def backward(ctx: Any, saved: _Saved, grad: Tensor) -> tuple[Tensor]:
@@ -171,12 +171,12 @@ class Gather:
 
     @staticmethod
     def jvp(ctx: Any, saved: _Saved, tangent: Tensor, *_: Any) -> Any:
-        return gather(tangent, saved[0], ctx.src_shape, ctx.dim, saved[1])
+        return gather(tangent, saved[0], saved[1], ctx.src_shape, ctx.dim)
 
     @staticmethod
-    def vmap(size: int, dims: Any, input: Tensor, index: Tensor, shape: Sequence[int], dim: int, plan: Any) -> Any:
+    def vmap(size: int, dims: Any, input: Tensor, index: Tensor, plan: Any, shape: Sequence[int], dim: int) -> Any:
         return gather(
-            batch_first(input, dims[0], size), batch_first(index, dims[1], size), [size, *shape], dim + 1, None
+            batch_first(input, dims[0], size), batch_first(index, dims[1], size), None, [size, *shape], dim + 1
         )
 
 
@@ -185,4 +185,4 @@ scatter_reduce = primitive(
     "scatter_reduce(Tensor self, Tensor index, Tensor src, Tensor? plan, str name, int dim, str reduce, "
     "bool include_self, Scalar alpha) -> (Tensor, Tensor)",
 )
-gather = primitive(Gather, "gather(Tensor input, Tensor index, SymInt[] shape, int dim, Tensor? plan) -> Tensor")
+gather = primitive(Gather, "gather(Tensor input, Tensor index, Tensor? plan, SymInt[] shape, int dim) -> Tensor")

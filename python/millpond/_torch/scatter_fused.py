@@ -9,7 +9,16 @@ from millpond import _core
 from millpond._scatter import ScatterOptions
 from millpond._torch import internals
 from millpond._torch.primitive import needs_gradient
-from millpond._torch.scatter import TAKES_FIRST, gather, gradients, runtime_for, saved_for, scatter_reduce, winners_in
+from millpond._torch.scatter import (
+    TAKES_FIRST,
+    ScatterReduce,
+    gather,
+    gradients,
+    runtime_for,
+    saved_for,
+    scatter_reduce,
+    winners_in,
+)
 
 
 class FusedScatter(torch.autograd.Function):
@@ -45,6 +54,9 @@ class FusedScatter(torch.autograd.Function):
         return of_self, None, gradient(False) if ctx.needs_input_grad[2] else None, None, None, None
 
 
+_fused_scatter = internals.plain_apply(FusedScatter)
+
+
 class FusedSoftmax(torch.autograd.Function):
     """The softmax of each group is the gradient of its logsumexp, so it takes the same two kernels."""
 
@@ -68,7 +80,7 @@ class FusedSoftmax(torch.autograd.Function):
         return (
             None,
             None,
-            (weighted - wide * gather(totals, index, wide.shape, ctx.dim, plan)).to(grad.dtype),
+            (weighted - wide * gather(totals, index, plan, wide.shape, ctx.dim)).to(grad.dtype),
             None,
             None,
         )
@@ -95,8 +107,8 @@ def scatter(
     if not torch.compiler.is_compiling() and internals.are_plain(self, index, src, out):
         if out is None:
             if not needs_gradient(self, src):
-                return scatter_reduce(self, index, src, plan, *how)  # type: ignore[no-any-return]
-            result = FusedScatter.apply(self, index, src, plan, how, False)
+                return ScatterReduce.compute(self, index, src, plan, *how)
+            result = _fused_scatter(self, index, src, plan, how, False)
             return result if how[2] in TAKES_FIRST else (result, None)
         if not (in_place and needs_gradient(self, src)):
             if out.dtype == self.dtype:
@@ -108,7 +120,7 @@ def scatter(
         # Where autograd may refuse the update, copy_ below lets it do so before anything is written.
         may_refuse = internals.is_view(self) or (self.is_leaf and self.requires_grad)
         if not may_refuse and saved_for(how[2], how[3], self, src, self)[2] is None:
-            return FusedScatter.apply(self, index, src, plan, how, True), None
+            return _fused_scatter(self, index, src, plan, how, True), None
     if out is None:
         return scatter_reduce(self, index, src, plan, *how)  # type: ignore[no-any-return]
     base = self.clone() if in_place and needs_gradient(self, src) else self

@@ -7,6 +7,12 @@
 namespace millpond::pool {
 namespace {
 
+// tap_on, without a division. It is also negative before the window.
+__device__ int quick_tap_on(const Divider& dilation, const Window<int>& window, int x) {
+  int tap = max(x - window.origin, 0);
+  return dilation.peel(tap) == 0 && x >= window.origin ? tap : -1;
+}
+
 template <class T, class L, bool kIsMax, int R>
 struct AnyBackward : BodyOf<T, L> {
   using Real = Wide<T>;
@@ -42,7 +48,7 @@ struct AnyBackward : BodyOf<T, L> {
         int row_keys[R];
 #pragma unroll
         for (int r = 0; r < R; ++r) {
-          const int tap = tap_on(layout.y, down, top + r);
+          const int tap = quick_tap_on(layout.dilation_y, down, top + r);
           const bool covered = tap >= 0 && tap < down.real.end;
           row_keys[r] = by_index  ? (site.z * layout.y.length + top + r) * layout.x.length
                         : covered ? (kIsMax ? (depth_tap * layout.y.taps + tap) * layout.x.taps : 0)
@@ -51,7 +57,7 @@ struct AnyBackward : BodyOf<T, L> {
         Pack<Real, V> line = {};
         for (int x = columns.begin; x < columns.end; ++x) {
           const Window<int> across = window_at(placement, layout.x, x);
-          const int column_key = by_index ? site.x : tap_on(layout.x, across, site.x);
+          const int column_key = by_index ? site.x : quick_tap_on(layout.dilation_x, across, site.x);
           if (column_key < 0) continue;
           const auto gradient = gradients.template load_as<Real>(layout.output.at(z, y, x));
           if constexpr (kIsMax) {

@@ -19,7 +19,12 @@ bool windows_need_teams(const Problem& problem) {
   const bool planar = p.channels == 1 || p.input.c > p.input.x;
   const Long threads = problem.outputs() / (planar ? 4 : 8);
   return volume > 1024 ||
-         (volume >= 32 && (threads < cuda::kBusyThreads / 2 || (planar && p.x.length >= 7 * p.x.outputs)));
+         (volume >= 32 && (threads < cuda::kBusyThreads / 2 || (planar && p.x.length >= 9 * p.x.outputs)));
+}
+
+bool has_general_windows(const Problem& problem) {
+  const bool is_separable = separable_max_backward_applies(problem) && windows_per_input(problem) > 16;
+  return !is_separable && !runs_backward_applies(problem) && !getenv("MP_NOPH");
 }
 
 template <const Bodies& kBodies>
@@ -59,6 +64,7 @@ constexpr Rule<Problem> kBackward[] = {
     staged_rule<kSmallBackward>("small_staged"),
     direct_rule<kSmallBackward>("small", "window sizes are constants"),
     kLines,
+    {"phases", phases_applies, has_general_windows, run_phases, "one step per output, whatever the window"},
     {"teams", runs_backward_applies, always, run_runs_backward, "each vector of the gradient has one window"},
     {"separable", separable_applies, overlaps_widely, run_separable, "neighbouring windows share their work"},
     {"separable", separable_max_backward_applies, overlaps_widely, run_separable_max_backward,

@@ -27,6 +27,10 @@ void run_separable(const Context& context, const Problem& problem);
 bool separable_max_backward_applies(const Problem& problem);
 void run_separable_max_backward(const Context& context, const Problem& problem);
 
+// phases.cu
+bool phases_applies(const Problem& problem);
+void run_phases(const Context& context, const Problem& problem);
+
 // teams.cu
 bool teams_applies(const Problem& problem);
 void run_teams(const Context& context, const Problem& problem);

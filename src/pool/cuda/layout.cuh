@@ -28,7 +28,7 @@ struct Geometry {
   int placement, recorded;
   Axis<int> z, y, x;
   Divisor divisor;
-  Divider kernel_x, kernel_y;
+  Divider kernel_x, kernel_y, dilation_x, dilation_y;
 };
 
 // Lets the compiler fold the window arithmetic.

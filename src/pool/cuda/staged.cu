@@ -51,6 +51,7 @@ Staging plan_staging(const Problem& problem, int lanes, SiteShape site, Slots sl
   if (p.rank == 1 || (g.y.length == 1 && g.y.outputs == 1 && g.y.taps == 1)) {
     std::swap(g.y, g.x);
     std::swap(g.kernel_y, g.kernel_x);
+    std::swap(g.dilation_y, g.dilation_x);
   }
   const bool backward = problem.writes_input_side();
   const auto written = [&](Axis<int> axis) -> Long { return backward ? axis.length : axis.outputs; };
@@ -93,7 +94,7 @@ Staging plan_staging(const Problem& problem, int lanes, SiteShape site, Slots sl
   s.blocks = Long{ceil_div(lesser(s.planes_per_lane, s.all_planes), s.planes)} * s.depth_blocks.divisor *
              s.band_blocks.divisor;
   const int sites = s.planes * s.depths.divisor * bands * s.columns.divisor;
-  s.threads = greater(ceil_div(ceil_div(sites, ceil_div(sites, kMostStagedThreads)), cuda::kWarp), 2) * cuda::kWarp;
+  s.threads = greater(ceil_div(ceil_div(sites, ceil_div(sites, site.most_threads)), cuda::kWarp), 2) * cuda::kWarp;
   return s;
 }
 

@@ -10,10 +10,9 @@
 
 namespace millpond::pool {
 
-#ifndef MP_ST
-#define MP_ST 256
-#endif
-inline constexpr int kMostStagedThreads = MP_ST;
+// Every thread repeats the block's set-up, so fewer are better, unless each has a long body to get through.
+template <class Body>
+inline constexpr int kMostStagedThreads = Body::kBackward || Body::kSlots.input > Body::kSlots.output ? 128 : 256;
 // Elements that keep any type aligned, and so the most by which a stretch is shifted in its slot.
 inline constexpr int kSkew = 16;
 
@@ -42,6 +41,7 @@ struct Staging {
 struct SiteShape {
   int rows, columns;
   bool shifts_rows;
+  int most_threads;
 };
 
 Staging plan_staging(const Problem& problem, int lanes, SiteShape site, Slots slots);
@@ -145,7 +145,7 @@ __device__ Range<int> read_for(int placement, Axis<int> axis, Range<int> written
 }
 
 template <class Body>
-__global__ void __launch_bounds__(kMostStagedThreads, MP_ST == 256 ? 4 : 6)
+__global__ void __launch_bounds__(kMostStagedThreads<Body>, kMostStagedThreads<Body> == 256 ? 4 : 6)
     staged(const __grid_constant__ Staging s, const Buffers<typename Body::T> tensors) {
   using T = typename Body::T;
   using Layout = StagedLayout<Body::kSlots.input, Body::kSlots.output>;
@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(kMostStagedThreads, MP_ST == 256 ? 4 : 6)
 
 template <class Body>
 Staging staging_for(const Problem& problem) {
-  return plan_staging(problem, Body::L::kCount, {Body::kRows, Body::kColumns, Body::kShiftsRows}, Body::kSlots);
+  return plan_staging(problem, Body::L::kCount, {Body::kRows, Body::kColumns, Body::kShiftsRows, kMostStagedThreads<Body>}, Body::kSlots);
 }
 
 template <class Body>

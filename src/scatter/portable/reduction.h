@@ -120,7 +120,8 @@ template <class W>
 MP_FN Outcome<W> conclude(int reduce, Options options, Partial<W> members, Long count, W self) {
   const bool with_self = options.include_self != 0;
   if (is_additive(reduce)) members.value = times(members.value, as_wide(options.alpha, self));
-  const Partial<W> all = with_self ? combine(reduce, partial_of(reduce, self, 0), members) : members;
+  Partial<W> all = members;
+  if (with_self) all = combine(reduce, partial_of(reduce, self, 0), members);
   if (is_additive(reduce)) {
     const W value = options.reduce == kMean ? mean_of(all.value, count + int(with_self)) : all.value;
     return {value, static_cast<unsigned>(count), 0, 0};
