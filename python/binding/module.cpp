@@ -16,8 +16,8 @@ NB_MODULE(_core, module) {
           "__init__",
           [](Runtime* self, nb::object empty, nb::object metal, std::uintptr_t parallel_for) {
             // NOLINTNEXTLINE(performance-no-int-to-ptr)
-            new (self)
-                Runtime{std::move(empty), std::move(metal), reinterpret_cast<millpond::ParallelFor>(parallel_for)};
+            const auto threads = reinterpret_cast<millpond::ParallelFor>(parallel_for);
+            new (self) Runtime{std::move(empty), std::move(metal), threads};
           },
           nb::arg("empty"), nb::arg("metal").none(), nb::arg("parallel_for"));
   module.def("check_errors", [] {

@@ -94,5 +94,5 @@ def roi_align_3d(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Array:
-    """roi_align on an [N, C, D, H, W] map, for rows of (image, x1, y1, z1, x2, y2, z2) and (depth, height, width) bins."""
+    """roi_align on an [N, C, D, H, W] map, for rows of (image, x1, y1, z1, x2, y2, z2). Bins are (D, H, W)."""
     return pool_boxes((input,), boxes, output_size, options("roi_align", spatial_scale, sampling_ratio, aligned), 3)

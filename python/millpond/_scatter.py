@@ -1,4 +1,4 @@
-"""The scatter reductions of torch. All become one call, whose index has the rank of `src` and may be spread along it."""
+"""The scatter reductions of torch. All become one call, whose index has the rank of `src`."""
 
 import operator
 from typing import Any, TypeAlias
@@ -134,7 +134,7 @@ def scatter_add(input: Array, dim: int, index: Array | ScatterPlan, src: Array, 
 def index_add(
     input: Array, dim: int, index: Array | ScatterPlan, source: Array, *, alpha: float = 1, out: Array = None
 ) -> Array:
-    """Adds `alpha` times each slice of `source` to the slice that `index` names along `dim`, as torch.index_add does."""
+    """Adds `alpha` times each slice of `source` to the one that `index` names along `dim`, as torch.index_add does."""
     return by_vector(input, index, source, out, ("index_add", dim, "sum", True, alpha))
 
 

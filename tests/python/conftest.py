@@ -56,7 +56,7 @@ class Target:
 
 @pytest.fixture(params=["cpu", "cuda", "metal"])
 def target(request):
-    """A back end. Unlike `device`, this includes Metal: the GPU on a Mac, and elsewhere a simulator over CPU tensors."""
+    """A back end. Unlike `device`, this includes Metal: the GPU on a Mac, or else a simulator over CPU tensors."""
     if request.param == "cuda":
         skip_without_cuda()
     if request.param != "metal":

@@ -18,7 +18,7 @@ def total(shape, at, values):
 
 
 def scatter_reduce(base, dim, index, src, reduce, include_self):
-    """`index` has the shape of `src`. Returns the output and the function from its gradient to those of base and src."""
+    """`index` has the shape of `src`. Returns the output and the function from its gradient to base's and src's."""
     at = targets_of(index, dim)
     count = total(base.shape, at, np.ones(src.shape, np.int64))
     out = base.copy()

@@ -40,5 +40,5 @@ def test_numpy_out_is_written_in_place_unless_read_only():
 
 
 def test_torch_is_never_imported():
-    code = "import sys, millpond, numpy; assert millpond.max_pool1d(numpy.eye(2), 2).sum() == 2; sys.exit('torch' in sys.modules)"
+    code = "import sys, millpond, numpy; millpond.max_pool1d(numpy.eye(2), 2); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import sys
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from millpond import _metal_source
 from millpond._torch import runtime
 
 needs_clang = pytest.mark.skipif(shutil.which("clang") is None, reason="the lint needs clang")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator and the lint are built for Linux")
 FILES = sorted({path for path, _ in _metal_source.kernels().values()})
 
 
@@ -94,8 +96,10 @@ def test_surplus_threads_do_nothing():
 
 def test_planted_surplus_threads_that_add_again_are_caught():
     """Ids wrap around and gradients accumulate: the fault by which a gradient is counted several times."""
-    wraps = replacing("if (thread_id < launch.count) function<T>(__VA_ARGS__, &launch.params, launch.first + thread_id)",
-                      "function<T>(__VA_ARGS__, &launch.params, thread_id % launch.count)")  # fmt: skip
+    wraps = replacing(
+        "if (thread_id < launch.count) function<T>(__VA_ARGS__, &launch.params, launch.first + thread_id)",
+        "function<T>(__VA_ARGS__, &launch.params, thread_id % launch.count)",
+    )
     adds = replacing(
         "  Wide<T> sum = 0;\n  for (Long at = starts",
         "  Wide<T> sum = widen(grad_map[id]);\n  if (sum != sum) sum = 0;\n  for (Long at = starts",

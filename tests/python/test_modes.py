@@ -78,6 +78,8 @@ def test_vmap_of_grad(device, api, name):
 
 @every_call
 def test_forward_mode(device, api, name):
+    if api is not millpond and name == "scatter_prod":
+        pytest.skip("enable() leaves forward mode to stock, which has no rule for a product")
     if name == "roi_pool" or (
         api is not millpond and name in ("roi_align", "ps_roi_align", "ps_roi_pool", "index_reduce")
     ):

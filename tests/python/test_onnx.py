@@ -50,9 +50,16 @@ def max_pool(attributes, x):
 
 
 def average_pool(attributes, x):
-    """ONNX's one dilated case with both flags counts ceil_mode's overhang as padding; its other cases do not."""
+    """From onnx 1.24, the one dilated case with both flags counts ceil_mode's overhang as padding; no other does."""
     counts_padding = bool(attributes.get("count_include_pad"))
-    if counts_padding and attributes.get("ceil_mode") and "dilations" in attributes and "pads" not in attributes:
+    is_recent = tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 24)
+    if (
+        is_recent
+        and counts_padding
+        and attributes.get("ceil_mode")
+        and "dilations" in attributes
+        and "pads" not in attributes
+    ):
         axes = zip(x.shape[2:], attributes["kernel_shape"], attributes["dilations"], attributes["strides"], strict=True)
         attributes["pads"] = [0] * (x.ndim - 2) + [((k - 1) * d + 1 - n) % s for n, k, d, s in axes]
     return [pool("avg", attributes, x, count_include_pad=counts_padding)]

@@ -35,8 +35,8 @@ VARIANTS = [
 def draw_boxes(rng, count, images, sides):
     """Boxes of all sizes, some inverted and some off the map.
 
-    Corners are just off multiples of 1/4, and lengths are such multiples: exact in float32, and no sample lands just on the
-    map's edge, where rounding would decide whether it counts.
+    Corners are just off multiples of 1/4, and lengths are such multiples: exact in float32, and no sample lands just
+    on the map's edge, where rounding would decide whether it counts.
     """
     sides = np.array(sides[::-1])
     low = np.round(rng.uniform(-0.2, 1.05, (count, len(sides))) * sides * 4) / 4 + 1 / 4096

@@ -69,7 +69,7 @@ class Reference:
 
 
 def reference(problem: Problem, dtype: torch.dtype) -> Reference:
-    """Inputs are made at least float32, and contiguous: stock's 16-bit and channels-last paths have faults of their own."""
+    """Inputs are made wide and contiguous: stock's 16-bit and channels-last paths have faults of their own."""
     wide = [x.float() if x.is_floating_point() and x.itemsize == 2 else x for x in problem.inputs]
     kind, inputs = (dtype, _form(problem.call(_STOCK, *wide))), [x.contiguous() for x in wide]
     output = problem.call(_STOCK, *inputs).clone()

@@ -58,7 +58,9 @@ def _operand(tensor: Tensor) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
 
 def contest(clock: Clock, problem: Problem, expected: Tensor) -> dict[str, Any]:
     """Only the output is checked. cuDNN has no adaptive windows, dilation or ceil_mode."""
-    name, args, options = problem.pooling or ("", (), {})
+    if problem.pooling is None:
+        return {"refused": "not pooling"}
+    name, args, options = problem.pooling
     if not name.startswith(("max", "avg")) or len(args) > 3 or set(options) - {"count_include_pad"}:
         return {"refused": "no such pooling"}
     x = problem.inputs[0]

@@ -91,7 +91,7 @@ def overriding(namespace: str) -> Iterator[torch.library.Library]:
 
 def forget_compiled_graphs() -> None:
     if "torch._dynamo" in sys.modules:
-        torch._dynamo.reset_code_caches()
+        torch._dynamo.reset_code_caches()  # type: ignore[no-untyped-call]
 
 
 # torchvision's functions that have no operator, as (module, name).

@@ -65,7 +65,7 @@ class Device:
 
 
 class Call:
-    """The buffers of one operator call. The binding asks for their addresses, and submits launches in terms of those."""
+    """The buffers of one operator call. The binding asks for their addresses, and submits launches with those."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

@@ -1,4 +1,4 @@
-"""The shapes of pooling's outputs for tensors without data, whose sizes may be symbolic and so cannot go to the core."""
+"""The shapes of pooling's outputs for tensors without data, whose symbolic sizes cannot go to the core."""
 
 import math
 from collections.abc import Sequence

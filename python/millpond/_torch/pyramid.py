@@ -58,7 +58,7 @@ class MultiScaleRoIAlign(torch.nn.Module):
     def forward(
         self, x: Mapping[str, Tensor], boxes: Sequence[Tensor], image_shapes: Sequence[Sequence[int]]
     ) -> Tensor:
-        """`x` holds the maps, finest first; `boxes` one [L, 4] tensor per image; `image_shapes` each (height, width)."""
+        """`x` holds the maps, finest first; `boxes` an [L, 4] tensor per image; `image_shapes` each (H, W)."""
         maps = [value for name, value in x.items() if name in self.featmap_names]
         if not maps or not image_shapes:
             raise ValueError(

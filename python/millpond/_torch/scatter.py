@@ -41,7 +41,8 @@ class Slopes:
         self.index, self.src_shape = index, ctx.src_shape
         self.dtype = torch.promote_types(like.dtype, torch.float32)
         self.zeros = torch.zeros(ctx.shape, dtype=self.dtype, device=like.device)
-        src, out, base = (None if each is None else each.to(self.dtype) for each in saved)
+        widened: list[Any] = [None if each is None else each.to(self.dtype) for each in saved]
+        src, out, base = widened
         self.of_self: Any = 1
         self.of_src: Any = alpha
         if reduce == "sum" and include_self:

@@ -1,4 +1,4 @@
-"""Scatter reductions on plain tensors: in place or not, with a one-pass gradient that reuses the forward pass's sort."""
+"""Scatter reductions on plain tensors: in place or not, with a one-pass gradient that reuses the sort."""
 
 from typing import Any
 
@@ -103,7 +103,7 @@ def assign(out: Tensor, result: Tensor, in_place: bool) -> Tensor:
 def scatter(
     self: Tensor, index: Tensor, src: Tensor, out: Tensor | None, plan: Any, how: ScatterOptions, in_place: bool
 ) -> tuple[Tensor, Any]:
-    """Returns the result and its winners. `in_place` says that `out` is `self`, and that autograd follows the update."""
+    """Returns the result and its winners. `in_place` says that `out` is `self`, and autograd follows the update."""
     if not torch.compiler.is_compiling() and internals.are_plain(self, index, src, out):
         if out is None:
             if not needs_gradient(self, src):

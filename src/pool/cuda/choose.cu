@@ -11,6 +11,7 @@ Long windows_per_input(const Problem& problem) {
 }
 
 bool overlaps_widely(const Problem& problem) { return windows_per_input(problem) >= 8; }
+bool overlaps_along_a_line(const Problem& problem) { return windows_per_input(problem) >= 4; }
 
 // A thread to a window either leaves the GPU idle, or has neighbouring threads read far apart.
 bool windows_need_teams(const Problem& problem) {
@@ -22,14 +23,23 @@ bool windows_need_teams(const Problem& problem) {
          (volume >= 32 && (threads < cuda::kBusyThreads / 2 || (planar && p.x.length >= 9 * p.x.outputs)));
 }
 
+// A brick of many interleaved channels has few pixels, and then most windows only graze it.
 bool has_general_windows(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool is_planar = p.input.c > p.input.x || (p.channels <= 32 && !input_is_packed(problem));
   const bool is_separable = separable_max_backward_applies(problem) && windows_per_input(problem) > 16;
-  return !is_separable && !runs_backward_applies(problem) && !getenv("MP_NOPH");
+  return is_planar && !is_separable && !runs_backward_applies(problem);
+}
+
+// Lanes that are dealt out of a few interleaved channels store single elements far apart.
+bool stores_side_by_side(const Problem& problem) {
+  const Params& p = problem.params;
+  return p.input.c > p.input.x || p.channels > 16 || input_is_packed(problem) || !phases_applies(problem);
 }
 
 template <const Bodies& kBodies>
-constexpr Rule<Problem> direct_rule(const char* kernel, const char* reason) {
-  return {kernel, [](const Problem& problem) { return kBodies.applies(problem); }, always,
+constexpr Rule<Problem> direct_rule(const char* kernel, const char* reason, bool (*wins)(const Problem&) = always) {
+  return {kernel, [](const Problem& problem) { return kBodies.applies(problem); }, wins,
           [](const Context& context, const Problem& problem) { kBodies.run_direct(context, problem); }, reason};
 }
 
@@ -45,7 +55,7 @@ constexpr Rule<Problem> staged_rule(const char* kernel) {
           "planar rows move as vectors through shared memory"};
 }
 
-constexpr Rule<Problem> kLines = {"lines", lines_applies, overlaps_widely, run_lines,
+constexpr Rule<Problem> kLines = {"lines", lines_applies, overlaps_along_a_line, run_lines,
                                   "neighbouring windows share their work"};
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
 
@@ -62,7 +72,7 @@ constexpr Rule<Problem> kForward[] = {
 
 constexpr Rule<Problem> kBackward[] = {
     staged_rule<kSmallBackward>("small_staged"),
-    direct_rule<kSmallBackward>("small", "window sizes are constants"),
+    direct_rule<kSmallBackward>("small", "window sizes are constants", stores_side_by_side),
     kLines,
     {"phases", phases_applies, has_general_windows, run_phases, "one step per output, whatever the window"},
     {"teams", runs_backward_applies, always, run_runs_backward, "each vector of the gradient has one window"},

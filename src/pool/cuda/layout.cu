@@ -75,8 +75,8 @@ Long kernel_volume(const Problem& problem) {
 
 Geometry geometry_of(const Problem& problem) {
   const Params& p = problem.params;
-  return {p.placement,   p.recorded, narrowed(p.z),     narrowed(p.y),
-          narrowed(p.x), p.divisor,  Divider(p.x.taps), Divider(p.y.taps), Divider(p.x.dilation), Divider(p.y.dilation)};
+  return {p.placement, p.recorded,        narrowed(p.z),     narrowed(p.y),         narrowed(p.x),
+          p.divisor,   Divider(p.x.taps), Divider(p.y.taps), Divider(p.x.dilation), Divider(p.y.dilation)};
 }
 
 Layout layout_of(const Problem& problem, int lanes, bool adjacent) {

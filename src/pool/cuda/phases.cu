@@ -12,7 +12,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kBrickElements = 6144;
 
-
 // Channels are a fourth axis, along which windows are single elements.
 enum { kX, kY, kZ, kChannel, kAxes };
 
@@ -38,7 +37,8 @@ MP_FN int volume_of(const Divider (&sizes)[kAxes]) {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    add_in_phases(const __grid_constant__ Layout layout, const __grid_constant__ Bricks bricks, const Buffers<T> buffers) {
+    add_in_phases(const __grid_constant__ Layout layout, const __grid_constant__ Bricks bricks,
+                  const Buffers<T> buffers) {
   Wide<T>* sums = cuda::dynamic_shared<Wide<T>>();
   const Axis<int> axes[] = {layout.x, layout.y, layout.z};
   int image = blockIdx.x;
@@ -49,11 +49,13 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int axis = 0; axis < kAxes; ++axis) {
     corner[axis] *= bricks.sides[axis].divisor;
-    sides[axis] = min(bricks.sides[axis].divisor, (axis == kChannel ? layout.channels : axes[axis].length) - corner[axis]);
+    sides[axis] =
+        min(bricks.sides[axis].divisor, (axis == kChannel ? layout.channels : axes[axis].length) - corner[axis]);
     if (axis == kChannel) continue;
-    near[axis] = bricks.counts[axis].divisor == 1 ? Range<int>{0, axes[axis].outputs}
-                                                  : Range<int>{outputs_near(layout.placement, axes[axis], corner[axis]).begin,
-                                                               outputs_near(layout.placement, axes[axis], corner[axis] + sides[axis] - 1).end};
+    near[axis] = bricks.counts[axis].divisor == 1
+                     ? Range<int>{0, axes[axis].outputs}
+                     : Range<int>{outputs_near(layout.placement, axes[axis], corner[axis]).begin,
+                                  outputs_near(layout.placement, axes[axis], corner[axis] + sides[axis] - 1).end};
   }
   const int elements = volume_of(bricks.sides);
   for (int at = threadIdx.x; at < elements; at += kThreads) sums[at] = 0;
@@ -83,7 +85,8 @@ __global__ void __launch_bounds__(kThreads)
       int target = at[kChannel] * bricks.pitches[kChannel];
 #pragma unroll
       for (int axis = kX; axis <= kZ; ++axis) {
-        const int within = window_at(layout.placement, axes[axis], at[axis]).origin + taps[axis] * axes[axis].dilation - corner[axis];
+        const int within =
+            window_at(layout.placement, axes[axis], at[axis]).origin + taps[axis] * axes[axis].dilation - corner[axis];
         is_inside &= unsigned(within) < unsigned(sides[axis]);
         target += within * bricks.pitches[axis];
       }
@@ -95,7 +98,8 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   // A brick is one stretch of the gradient, which is dense in the same order.
-  T* result = layout.input.channel(buffers.result, image, corner[kChannel]) + layout.input.at(corner[kZ], corner[kY], corner[kX]);
+  T* result = layout.input.channel(buffers.result, image, corner[kChannel]) +
+              layout.input.at(corner[kZ], corner[kY], corner[kX]);
   const int length = sides[kX] * sides[kY] * sides[kZ] * sides[kChannel];
 #pragma unroll 4
   for (int at = threadIdx.x; at < length; at += kThreads) result[at] = narrow<T>(sums[at]);
@@ -116,7 +120,9 @@ Bricks cut_bricks(const Layout& layout) {
     const int side = ceil_div(axis.length, count);
     const bool slides = layout.placement == kSliding || number == kChannel;
     const int extent = (axis.taps - 1) * axis.dilation + 1;
-    const int outputs = count == 1 ? axis.outputs : slides ? (side + extent - 2) / axis.stride + 1 : ceil_div(side * axis.outputs, axis.length) + 2;
+    const int outputs = count == 1 ? axis.outputs
+                        : slides   ? (side + extent - 2) / axis.stride + 1
+                                   : ceil_div(side * axis.outputs, axis.length) + 2;
     const int phases = slides ? ceil_div(extent, axis.stride) : ceil_div(axis.outputs, axis.length) + 1;
     bricks.phases[number] = lesser(phases, lesser(outputs, axis.outputs));
     bricks.counts[number] = Divider(ceil_div(axis.length, side));
@@ -133,7 +139,8 @@ Bricks cut_bricks(const Layout& layout) {
 Long steps_of(const Bricks& bricks) {
   Long turns = 1;
   for (const Divider& each : bricks.turns) turns = lesser(turns * each.divisor, kMaxInt);
-  return greater<Long>(turns, kThreads / 2) * lesser(Long{bricks.phases[kX]} * bricks.phases[kY], kMaxInt >> 16) * lesser(bricks.phases[kZ], 1 << 12);
+  return greater<Long>(turns, kThreads / 2) * lesser(Long{bricks.phases[kX]} * bricks.phases[kY], kMaxInt >> 16) *
+         lesser(bricks.phases[kZ], 1 << 12);
 }
 
 }  // namespace
@@ -149,8 +156,9 @@ void run_phases(const Context& context, const Problem& problem) {
   const Bricks bricks = cut_bricks(layout);
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
-    cuda::launch(context, add_in_phases<T>, {layout.batch * volume_of(bricks.counts), kThreads, volume_of(bricks.sides) * sizeof(Wide<T>)},
-                 layout, bricks, Buffers<T>(problem));
+    cuda::launch(context, add_in_phases<T>,
+                 {layout.batch * volume_of(bricks.counts), kThreads, volume_of(bricks.sides) * sizeof(Wide<T>)}, layout,
+                 bricks, Buffers<T>(problem));
   });
 }
 

@@ -214,7 +214,8 @@ __global__ void __launch_bounds__(kMostStagedThreads<Body>, kMostStagedThreads<B
 
 template <class Body>
 Staging staging_for(const Problem& problem) {
-  return plan_staging(problem, Body::L::kCount, {Body::kRows, Body::kColumns, Body::kShiftsRows, kMostStagedThreads<Body>}, Body::kSlots);
+  return plan_staging(problem, Body::L::kCount,
+                      {Body::kRows, Body::kColumns, Body::kShiftsRows, kMostStagedThreads<Body>}, Body::kSlots);
 }
 
 template <class Body>

@@ -105,7 +105,9 @@ __global__ void __launch_bounds__(kTeamBlock)
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t) {
         const int tap = begin + (turn + t) * size;
-        offsets[t] = tap >= end ? -1 : kRuns || teams.step > 0 ? run_start + tap * teams.step : offset_of_tap(layout, w, tap);
+        offsets[t] = tap >= end                ? -1
+                     : kRuns || teams.step > 0 ? run_start + tap * teams.step
+                                               : offset_of_tap(layout, w, tap);
         taps[t] = Reducer::read(input, max(offsets[t], 0), turn + t);
       }
 #pragma unroll
@@ -169,7 +171,8 @@ __global__ void join_parts(const __grid_constant__ Layout layout, const Sites si
 
 int even_step(const Layout& layout) {
   Long extent = layout.input.x;
-  for (const auto& [axis, stride] : {std::pair{layout.x, layout.input.x}, {layout.y, layout.input.y}, {layout.z, layout.input.z}}) {
+  for (const auto& [axis, stride] :
+       {std::pair{layout.x, layout.input.x}, {layout.y, layout.input.y}, {layout.z, layout.input.z}}) {
     const bool inside = axis.before == 0 && (axis.outputs - 1) * axis.stride + axis.taps <= axis.length;
     if (!inside || (axis.taps > 1 && (axis.dilation != 1 || stride != extent))) return 0;
     extent *= axis.taps;
@@ -177,18 +180,20 @@ int even_step(const Layout& layout) {
   return layout.placement == kSliding ? layout.input.x : 0;
 }
 
-// Members get at least `least_taps` taps each, or fewer if the GPU would otherwise idle.
+// A team grows until the GPU is busy, and then only while its members keep enough taps to repay their set-up. Up to
+// 16 members are worth having early, as they make each load of a team longer.
 Teams form_teams(const Layout& layout, int count, int taps, int step) {
-  const int least_taps = getenv("MP_TT") ? atoi(getenv("MP_TT")) : 16;
-  constexpr int kMostTaps = 512;
-  // Interleaved channels need at least a line's worth of neighbouring teams.
-  const int most_bits = layout.channels_first ? (getenv("MP_MB") ? atoi(getenv("MP_MB")) : 5) : 8;
+  constexpr int kMostTurns = 512;
+  // Interleaved channels need a line's worth of neighbouring teams.
+  const int most_bits = layout.channels_first ? 5 : 8;
   Teams teams{2, 1, taps, 0, count, step};
   const auto threads = [&] { return (Long{count} << teams.size_bits) * teams.parts; };
   const auto turns = [&] { return taps / teams.parts >> teams.size_bits; };
-  while (teams.size_bits < most_bits && turns() >= (threads() < 2 * cuda::kBusyThreads ? 4 : 2 * least_taps))
-    ++teams.size_bits;
-  while (turns() > kMostTaps || (threads() < 2 * cuda::kBusyThreads && turns() >= (getenv("MP_PT") ? atoi(getenv("MP_PT")) : 32))) teams.parts *= 2;
+  const auto turns_to_split = [&] {
+    return threads() < 2 * cuda::kBusyThreads ? 4 : step > 1 && teams.size_bits < 4 && !layout.channels_first ? 16 : 64;
+  };
+  while (teams.size_bits < most_bits && turns() >= turns_to_split()) ++teams.size_bits;
+  while (turns() > kMostTurns || (threads() < cuda::kBusyThreads && turns() >= 32)) teams.parts *= 2;
   teams.taps_per_part = ceil_div(taps, teams.parts);
   return teams;
 }
@@ -200,7 +205,8 @@ void launch(const Context& context, const Problem& problem) {
   const Layout layout = layout_of(problem, kOutputs, L::kAdjacent && !kRuns);
   const Sites sites(layout, layout.z.outputs, layout.y.outputs, layout.x.outputs);
   const Teams teams =
-      form_teams(layout, sites.count, static_cast<int>(kernel_volume(problem) / (kRuns ? L::kCount : 1)), kRuns ? L::kCount : even_step(layout));
+      form_teams(layout, sites.count, static_cast<int>(kernel_volume(problem) / (kRuns ? L::kCount : 1)),
+                 kRuns ? L::kCount : even_step(layout));
   const Buffers<T> buffers(problem);
   const Long outputs = Long{teams.count} * kOutputs;
   Share<Wide<T>>* parts = nullptr;

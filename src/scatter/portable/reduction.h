@@ -136,7 +136,7 @@ template <class W>
 MP_FN W tie_share(W gradient, Outcome<W> group, bool is_tie) {
   if (is_nan(group.value)) return group.value;
   if (!is_tie) return 0;
-  return group.tally < 4 ? gradient : gradient / static_cast<W>(group.tally / 2);
+  return group.tally < 4 ? gradient : gradient / static_cast<W>(group.tally >> 1);
 }
 
 template <class W>
