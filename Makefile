@@ -26,7 +26,7 @@ test-metal: build
 	@$(call with,test) $(pytest) -k metal
 
 test-full: test
-	@$(call with,full) $(pytest) -m slow -n 0
+	@$(call with,full) "$$python" -m pytest -q -m slow
 	@$(call with,full) MILLPOND_METAL_SANITIZE=address,undefined MILLPOND_TEST_EFFORT=0.2 $(pytest) -k 'metal and properties'
 	@$(call with,full) MILLPOND_METAL_SANITIZE=thread MILLPOND_TEST_EFFORT=0.2 $(pytest) -k 'metal and properties'
 	@$(call with,full) scripts/sanitize_cpp.sh

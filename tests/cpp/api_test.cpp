@@ -1,7 +1,7 @@
 // What only a C++ caller sees: statuses, the workspace and its own threads. The Python tests cover the arithmetic.
 #include <gtest/gtest.h>
 
-#include <cmath>
+#include <algorithm>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -118,7 +118,7 @@ TEST_F(Api, TheDivisionOfWorkDoesNotShow) {
   const std::vector<float> on_own_threads = run_all();
   context.parallel_for = backwards;
   EXPECT_EQ(run_all(), on_own_threads);
-  EXPECT_GT(on_own_threads[0], 1);
+  EXPECT_GT(*std::max_element(on_own_threads.begin(), on_own_threads.end()), 2) << "nothing was summed";
 }
 
 }  // namespace

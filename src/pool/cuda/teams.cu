@@ -180,8 +180,8 @@ int even_step(const Layout& layout) {
   return layout.placement == kSliding ? layout.input.x : 0;
 }
 
-// A team grows until the GPU is busy, and then only while its members keep enough taps to repay their set-up. Up to
-// 16 members are worth having early, as they make each load of a team longer.
+// A team grows until the GPU is busy, and then only while its members keep enough taps to repay their set-up. Short
+// runs get 16 members sooner, which makes each load of a team longer.
 Teams form_teams(const Layout& layout, int count, int taps, int step) {
   constexpr int kMostTurns = 512;
   // Interleaved channels need a line's worth of neighbouring teams.
@@ -189,10 +189,12 @@ Teams form_teams(const Layout& layout, int count, int taps, int step) {
   Teams teams{2, 1, taps, 0, count, step};
   const auto threads = [&] { return (Long{count} << teams.size_bits) * teams.parts; };
   const auto turns = [&] { return taps / teams.parts >> teams.size_bits; };
-  const auto turns_to_split = [&] {
-    return threads() < 2 * cuda::kBusyThreads ? 4 : step > 1 && teams.size_bits < 4 && !layout.channels_first ? 16 : 64;
+  const auto should_grow = [&] {
+    if (threads() < 2 * cuda::kBusyThreads) return turns() >= 4;
+    const bool is_short_run = step > 1 && !layout.channels_first && teams.size_bits < 4 && turns() <= 64;
+    return turns() >= (is_short_run ? 16 : 128);
   };
-  while (teams.size_bits < most_bits && turns() >= turns_to_split()) ++teams.size_bits;
+  while (teams.size_bits < most_bits && should_grow()) ++teams.size_bits;
   while (turns() > kMostTurns || (threads() < cuda::kBusyThreads && turns() >= 32)) teams.parts *= 2;
   teams.taps_per_part = ceil_div(taps, teams.parts);
   return teams;
