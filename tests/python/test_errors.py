@@ -19,7 +19,6 @@ REFUSED = {
     r"max_pool2d: input has shape \[4, 4\], but must have 3 axes": lambda api: api.max_pool2d(X[0, 0], 2),
     "avg_pool2d: input has dtype int32": lambda api: api.avg_pool2d(X.int(), 2),
     "avg_pool2d: divisor_override is 0": lambda api: api.avg_pool2d(X, 2, divisor_override=0),
-    r"adaptive_avg_pool2d: output_size\[0\] is -1": lambda api: api.adaptive_avg_pool2d(X, -1),
     "max_unpool2d: index 99 at position 0 is out of bounds": lambda api: api.max_unpool2d(X, X.long() * 99, 2),
     "roi_align: boxes has dtype float64": lambda api: api.roi_align(X, BOX.double(), 2),
     "ps_roi_pool: input has 2 channels": lambda api: api.ps_roi_pool(X, BOX, 2),
@@ -41,6 +40,8 @@ def test_refusals(api, message):
 
 
 def test_stated_limits():
+    with pytest.raises(RuntimeError, match=r"adaptive_avg_pool2d: output_size\[0\] is -1, but must be from 0"):
+        millpond.adaptive_avg_pool2d(X, -1)
     with pytest.raises(RuntimeError, match="sampling_ratio is 257, but must be at most 256"):
         millpond.roi_align(X, BOX, 2, sampling_ratio=257)
     with pytest.raises(RuntimeError, match="self has 17 axes, but may have at most 16"):

@@ -78,12 +78,10 @@ def test_vmap_of_grad(device, api, name):
 
 @every_call
 def test_forward_mode(device, api, name):
-    if api is not millpond and name == "scatter_prod":
-        pytest.skip("enable() leaves forward mode to stock, which has no rule for a product")
-    if name == "roi_pool" or (
-        api is not millpond and name in ("roi_align", "ps_roi_align", "ps_roi_pool", "index_reduce")
-    ):
-        with pytest.raises((NotImplementedError, RuntimeError)):
+    if api is not millpond and ("roi" in name or name in ("scatter_prod", "index_reduce")):
+        pytest.skip("enable() leaves forward mode to stock, which has no rule for this operator")
+    if name == "roi_pool":
+        with pytest.raises(NotImplementedError, match="only defined for the averaging methods"):
             torch.func.jvp(bound(name, api), (sample(device),), (sample(device),))
         return
     x, tangent = sample(device), sample(device)
@@ -171,6 +169,7 @@ def test_export(api, name):
     assert_close(with_gradient(program.module(), x), on_stock(with_gradient, bound(name, STOCK), x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_holds_only_stock_operators():
     model, x = (
         torch.nn.Sequential(torch.nn.MaxPool2d(2), torch.nn.LPPool2d(2, 2), torch.nn.AdaptiveAvgPool2d(1)),
