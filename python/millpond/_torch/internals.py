@@ -86,12 +86,12 @@ def overriding(namespace: str) -> Iterator[torch.library.Library]:
     try:
         yield library
     finally:
-        _destroy(library)
+        _destroy(library)  # type: ignore[no-untyped-call]
 
 
 def forget_compiled_graphs() -> None:
     if "torch._dynamo" in sys.modules:
-        torch._dynamo.reset_code_caches()  # type: ignore[no-untyped-call]
+        torch._dynamo.reset_code_caches()
 
 
 # torchvision's functions that have no operator, as (module, name).
