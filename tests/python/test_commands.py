@@ -3,6 +3,7 @@
 import json
 import pathlib
 import re
+import socket
 import subprocess
 import sys
 
@@ -54,8 +55,12 @@ def test_the_docs_code_runs(page):
 
 
 @pytest.mark.slow
-def test_two_ranks_twice_give_the_same_bits():
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+def test_two_ranks_twice_give_the_same_bits(monkeypatch):
+    """On loopback by address, since the machine's own name may not resolve."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", 2]
     first, second = (python(*launch, ROOT / "examples" / "distributed.py").stdout for _ in range(2))
     assert first == second
     assert "'max_pool2d': 5" in first
