@@ -3,7 +3,7 @@ project(millpond VERSION 0.1.0 LANGUAGES CXX)
 
 include(cmake/Compilers.cmake)
 
-option(MILLPOND_PYTHON "Build the Python extension" "${SKBUILD}")
+option(MILLPOND_PYTHON "Build the Python extension" OFF)
 option(MILLPOND_TESTS "Build the C++ tests" OFF)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
@@ -25,7 +25,7 @@ if(MILLPOND_CUDA)
   target_link_libraries(millpond PRIVATE CUDA::cudart_static)
 endif()
 
-if(MILLPOND_PYTHON)
+if(MILLPOND_PYTHON OR SKBUILD)
   include(cmake/Python.cmake)
 endif()
 if(NOT SKBUILD)
