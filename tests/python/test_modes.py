@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from calls import CALLS, STOCK
+from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
@@ -150,6 +151,16 @@ def test_inductor_keeps_our_scatter_whatever_is_cached(device, order):
                 y = compiled(ones)
         assert any(event.name == "millpond::scatter_reduce" for event in profiler.events()) == enabled
         assert not enabled or y.tolist() == [[9984, 9984]]
+
+
+def test_a_graph_compiled_on_stock_first_does_not_hide_our_scatter():
+    graphs, index = [], torch.tensor([0, 0])
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(str(graph.graph)) or graph)
+    compiled = torch.compile(lambda src: src.new_zeros(1).index_add_(0, index, src), backend=backend)
+    for families in ((), None, ()):
+        with millpond.enable(families):
+            assert compiled(torch.ones(2)).item() == 2
+    assert ["millpond" in graph for graph in graphs] == [False, True, False]
 
 
 class Calling(torch.nn.Module):

@@ -22,6 +22,7 @@ try:
     _tracing_context = torch._guards.TracingContext.try_get
     _destroy = torch.library.Library._destroy
     check = torch._check
+    _traced_operators: Callable[[], Any] = torch._ops.get_cached_ops
     _ = forward_ad._current_level, torch.library.get_kernel, torch.Tensor.__dlpack_c_exchange_api__
 except AttributeError as missing:
     raise RuntimeError(
@@ -90,6 +91,9 @@ def overriding(namespace: str) -> Iterator[torch.library.Library]:
 
 
 def forget_compiled_graphs() -> None:
+    # Tracing remembers which key's kernel each operator resolved to, and would go on past an override.
+    for operator in _traced_operators():
+        operator._dispatch_cache.clear()
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset_code_caches()
 
