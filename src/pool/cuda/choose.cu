@@ -44,14 +44,14 @@ constexpr Rule<Problem> direct_rule(const char* kernel, const char* reason, bool
 }
 
 // Staging only pays if it gives a block's threads enough to do, and does not copy each slice for several depths.
-// float32 has only two lanes there, too few to share the cost of a long window.
-template <const Bodies& kBodies>
+// float32 has only two lanes there, too few to share the cost of a long window, or going forward of any general one.
+template <const Bodies& kBodies, int kMostFloat32Taps = 25>
 constexpr Rule<Problem> staged_rule(const char* kernel) {
   return {kernel, [](const Problem& problem) { return kBodies.applies(problem) && kBodies.staged_sites(problem) > 0; },
           [](const Problem& problem) {
             const Params& p = problem.params;
             return kBodies.staged_sites(problem) >= 48 && p.z.taps <= p.z.stride && p.placement == kSliding &&
-                   (problem.dtype != DType::kFloat32 || kernel_volume(problem) <= 25);
+                   (problem.dtype != DType::kFloat32 || kernel_volume(problem) <= kMostFloat32Taps);
           },
           [](const Context& context, const Problem& problem) { kBodies.run_staged(context, problem); },
           "planar rows move as vectors through shared memory"};
@@ -67,7 +67,7 @@ constexpr Rule<Problem> kForward[] = {
     kLines,
     {"separable", separable_applies, overlaps_widely, run_separable, "neighbouring windows share their work"},
     {"teams", teams_applies, windows_need_teams, run_teams, "several threads share each large window"},
-    staged_rule<kAnyForward>("any_staged"),
+    staged_rule<kAnyForward, 0>("any_staged"),
     direct_rule<kAnyForward>("any", "several channels share the window arithmetic"),
     kPortable,
 };
