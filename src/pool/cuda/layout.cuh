@@ -128,6 +128,11 @@ struct LanePointers {
 #pragma unroll
       for (int v = 0; v < V; ++v) pack[v] = static_cast<Out>(widen(*at(v, offset)));
     }
+    if constexpr (L::kStaged && std::is_same_v<Out, float>) {
+      // Or the compiler branches around each load whose value may go unused, which costs more than the load.
+#pragma unroll
+      for (int v = 0; v < V; ++v) asm volatile("" : "+f"(pack[v]));
+    }
     return pack;
   }
 
