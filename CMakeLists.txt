@@ -7,6 +7,7 @@ option(MILLPOND_PYTHON "Build the Python extension" OFF)
 option(MILLPOND_TESTS "Build the C++ tests" OFF)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX /cpu/simd/)
 add_library(millpond STATIC ${host_sources})
 add_library(millpond::millpond ALIAS millpond)
 target_compile_features(millpond PUBLIC cxx_std_17)
@@ -15,6 +16,7 @@ target_include_directories(millpond
   PRIVATE src)
 find_package(Threads REQUIRED)
 target_link_libraries(millpond PRIVATE Threads::Threads)
+include(cmake/InstructionSets.cmake)
 
 if(MILLPOND_CUDA)
   find_package(CUDAToolkit REQUIRED)

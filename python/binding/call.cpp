@@ -3,8 +3,10 @@
 #include <dlpack.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include <cstdint>
+#include <memory>
 
 namespace millpond::binding {
 namespace {
@@ -61,6 +63,19 @@ nb::tuple as_tuple(const Dims& dims) {
 
 void* as_pointer(nb::handle address) {
   return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(address));  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Fresh memory faults in a page at a time, which takes longer than most kernels take to fill it. NumPy asks the same.
+void prefer_huge_pages([[maybe_unused]] const TensorView& fresh) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = 2 << 20;
+  std::size_t bytes = size_of(fresh.dtype);
+  for (const std::int64_t length : fresh.shape) bytes *= length;
+  void* start = fresh.data;
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
 }
 
 }  // namespace
@@ -177,6 +192,7 @@ Allocated Call::allocate(const Dims& shape, DType dtype, bool channels_last) {
   const Dims strides = channels_last ? channels_last_strides(shape) : contiguous_strides(shape);
   nb::object array = runtime_.empty(first_, as_tuple(shape), as_tuple(strides), name_of(dtype));
   const TensorView result = view("the result", array);
+  if (context_.device == DeviceType::kCpu) prefer_huge_pages(result);
   return {std::move(array), result};
 }
 

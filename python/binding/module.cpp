@@ -5,6 +5,7 @@
 
 #include "call.h"
 #include "core/choice.h"
+#include "runtime/cpu/isa.h"
 
 namespace nb = nanobind;
 using millpond::binding::Runtime;
@@ -30,6 +31,8 @@ NB_MODULE(_core, module) {
   });
   module.def("built_with_cuda", millpond::built_with_cuda);
   module.def("force_kernel", millpond::force_kernel);
+  module.def("instruction_set", [] { return millpond::cpu::name_of(millpond::cpu::best_isa()); });
+  module.def("limit_instruction_set", millpond::cpu::limit_isa);
   module.def("last_kernel", millpond::last_kernel);
   millpond::binding::bind_pool(module);
   millpond::binding::bind_roi(module);

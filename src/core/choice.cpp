@@ -7,11 +7,6 @@
 namespace millpond {
 namespace {
 
-std::string environment(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr ? value : "";
-}
-
 std::string& forced() {
   static std::string kernel = environment("MILLPOND_KERNEL");
   return kernel;
@@ -20,6 +15,11 @@ std::string& forced() {
 std::atomic<const char*> last_choice{""};
 
 }  // namespace
+
+std::string environment(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : "";
+}
 
 bool switch_is_on(const char* variable) {
   const std::string value = environment(variable);

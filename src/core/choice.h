@@ -31,6 +31,8 @@ void force_kernel(std::string_view kernel);
 void note_choice(const char* kernel, const char* reason);
 const char* last_kernel();
 
+// Empty if it is not set.
+std::string environment(const char* variable);
 // Whether an environment variable is set to something other than "" and "0".
 bool switch_is_on(const char* variable);
 

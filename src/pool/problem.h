@@ -1,6 +1,7 @@
 // A checked pooling call, as the back ends see it.
 #pragma once
 
+#include "core/checks.h"
 #include "millpond/pool.h"
 #include "pool/portable/params.h"
 #include "runtime/call.h"
@@ -40,6 +41,22 @@ struct Problem {
 Params place_windows(const Dims& input_shape, const PoolWindows& windows);
 Dims output_shape_of(const Dims& input_shape, const Params& params);
 bool places_fit_a_byte(const Params& params);
+
+// The number of taps, or 2^31 - 1 if there are more.
+inline Long kernel_volume(const Problem& problem) {
+  const Params& p = problem.params;
+  return lesser(lesser(p.z.taps * p.y.taps, kMaxInt) * p.x.taps, kMaxInt);
+}
+
+// The most elements that are read along an axis for `count` written ones.
+template <class Int>
+Long most_read(int placement, Axis<Int> axis, Long count, bool backward) {
+  const Long written = backward ? axis.length : axis.outputs;
+  const Long read = backward ? axis.outputs : axis.length;
+  const Long extent = Long{axis.taps - 1} * axis.dilation + 1;
+  if (placement == kAdaptive) return lesser(read, ceil_div(count * read, written) + (backward ? 2 : extent));
+  return lesser(read, backward ? (count + extent - 2) / axis.stride + 1 : (count - 1) * axis.stride + extent);
+}
 
 // Spreads the values of an [N, C, ...] or [C, ...] tensor with `rank` pooled axes over five, with `fill` in the gaps.
 Five as_five(const Dims& values, int rank, Long fill);

@@ -36,26 +36,30 @@ struct BoxesByImage {
   Box<Wide<T>>* boxes = nullptr;
   unsigned* starts = nullptr;
   SortJob sort;
-
-  template <class Launcher>
-  void carve(Carver& carver, const Params& params) {
-    boxes = carver.take<Box<Wide<T>>>(params.boxes);
-    sort = carve_sort<Launcher>(carver, params.boxes, image_key(&params, 0, -1));
-    starts = carver.take<unsigned>(sort.key_limit + 1);
-  }
-
-  template <class Launcher>
-  void fill(Launcher& launcher, const Problem& problem) const {
-    with_row_type<T>(problem, [&](auto row) {
-      using Row = decltype(row);
-      launcher.template launch<KeyBoxes, Row>(sort.count, problem.params, typed<Row>(problem.rows), boxes, sort.keys,
-                                              sort.numbers, launcher.faults());
-    });
-    launcher.raise_faults();
-    launcher.sort(sort);
-    launcher.template launch<ImageStarts, int>(sort.key_limit + 1, problem.params, sort.sorted_keys, starts);
-  }
 };
+
+// Asks for the call's workspace, of which `carve(Carver&)` takes the kernel's own part.
+template <class T, class Launcher, class Carve>
+BoxesByImage<T> group_boxes(Launcher& launcher, const Problem& problem, Carve&& carve) {
+  const Params& params = problem.params;
+  BoxesByImage<T> grouped;
+  SortJob& sort = grouped.sort;
+  carve_workspace(launcher.context(), [&](Carver& carver) {
+    grouped.boxes = carver.take<Box<Wide<T>>>(params.boxes);
+    sort = carve_sort<Launcher>(carver, params.boxes, image_key(&params, 0, -1));
+    grouped.starts = carver.take<unsigned>(sort.key_limit + 1);
+    carve(carver);
+  });
+  with_row_type<T>(problem, [&](auto row) {
+    using Row = decltype(row);
+    launcher.template launch<KeyBoxes, Row>(sort.count, params, typed<Row>(problem.rows), grouped.boxes, sort.keys,
+                                            sort.numbers, launcher.faults());
+  });
+  launcher.raise_faults();
+  launcher.sort(sort);
+  launcher.template launch<ImageStarts, int>(sort.key_limit + 1, params, sort.sorted_keys, grouped.starts);
+  return grouped;
+}
 
 template <class T, class Launcher>
 void launch_forward(Launcher& launcher, const Problem& problem) {
@@ -76,13 +80,8 @@ void launch_backward(Launcher& launcher, const Problem& problem) {
   const Long words = ceil_div<Long>(params.boxes, kMaskBits);
   Long most_tiles = 0;
   for (int level = 0; level < params.levels; ++level) most_tiles = greater(most_tiles, mask_tiles(params.maps[level]));
-  BoxesByImage<T> grouped;
   unsigned* masks = nullptr;
-  carve_workspace(launcher.context(), [&](Carver& carver) {
-    grouped.template carve<Launcher>(carver, params);
-    masks = carver.take<unsigned>(most_tiles * words);
-  });
-  grouped.fill(launcher, problem);
+  const BoxesByImage<T> grouped = group_boxes<T>(launcher, problem, [&](Carver& carver) { masks = carver.take<unsigned>(most_tiles * words); });
   const T* grad_output = typed<T>(problem.pooled);
   for (params.level = 0; params.level < params.levels; ++params.level) {
     launcher.template launch<MaskTiles, Wide<T>>(mask_tiles(params.maps[params.level]) * words, params, grouped.boxes,

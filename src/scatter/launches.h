@@ -22,6 +22,16 @@ void sort_entries(Launcher& launcher, const Problem& problem, const SortJob& sor
   launcher.sort(sort);
 }
 
+// A sort whose results are the caller's plan.
+template <class Launcher>
+SortJob carve_plan(const Launcher& launcher, const Problem& problem) {
+  SortJob sort;
+  carve_workspace(launcher.context(), [&](Carver& carver) {
+    sort = carve_sort<Launcher>(carver, problem.params.entries, problem.params.slots, problem.plan);
+  });
+  return sort;
+}
+
 // The entries in order of their keys, from the caller's plan or a sort, and how their groups are shared out.
 struct SortedEntries {
   Params params;
@@ -101,18 +111,12 @@ void launch_gradient(Launcher& launcher, const Problem& problem) {
 template <class Launcher>
 void run_portable(const Context& context, const Problem& problem) {
   Launcher launcher(context);
-  if (problem.operation == Operation::kPlan) {
-    SortJob sort;
-    carve_workspace(context, [&](Carver& carver) {
-      sort = carve_sort<Launcher>(carver, problem.params.entries, problem.params.slots, problem.plan);
-    });
-    return sort_entries(launcher, problem, sort);
-  }
+  if (problem.operation == Operation::kPlan) return sort_entries(launcher, problem, carve_plan(launcher, problem));
   with_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
     if (problem.operation == Operation::kReduce) return launch_reduce<T>(launcher, problem);
     run_staged(
-        launcher, problem, [](Carver&) {}, [&](const Problem& direct) { launch_gradient<T>(launcher, direct); });
+        launcher, problem, [&](const Problem& direct) { launch_gradient<T>(launcher, direct); });
   });
 }
 

@@ -34,6 +34,11 @@ void run_staged(Launcher& launcher, const Problem& problem, Carve&& carve, Body&
   }
 }
 
+template <class Launcher, class Body>
+void run_staged(Launcher& launcher, const Problem& problem, Body&& body) {
+  run_staged(launcher, problem, [](Carver& /*carver*/) {}, body);
+}
+
 template <class Launcher>
 void copy_self_to_out(Launcher& launcher, const Problem& problem) {
   const Params& p = problem.params;

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import os
 
@@ -5,7 +6,7 @@ import pytest
 import simulator
 import torch
 from calls import stock_api
-from support import FLOATS
+from support import FLOATS, INSTRUCTION_SETS
 
 import millpond
 from millpond import _core
@@ -54,12 +55,29 @@ class Target:
     floats: tuple
 
 
+@contextlib.contextmanager
+def instruction_set(name):
+    _core.limit_instruction_set(name)
+    try:
+        if _core.instruction_set() != name:
+            pytest.skip(f"this processor lacks {name}")
+        yield
+    finally:
+        _core.limit_instruction_set(os.environ.get("MILLPOND_ISA", ""))
+
+
 @pytest.fixture(params=["cpu", "cuda", "metal"])
 def target(request):
-    """A back end. Unlike `device`, this includes Metal: the GPU on a Mac, or else a simulator over CPU tensors."""
+    """A back end. Unlike `device`, this includes Metal: the GPU on a Mac, or else a simulator over CPU tensors.
+
+    A test may also name one of the CPU's instruction sets.
+    """
     if request.param == "cuda":
         skip_without_cuda()
-    if request.param != "metal":
+    if request.param in INSTRUCTION_SETS:
+        with instruction_set(request.param):
+            yield Target("cpu", "cpu", FLOATS)
+    elif request.param != "metal":
         yield Target(request.param, request.param, FLOATS)
         millpond.check_errors()
     elif torch.backends.mps.is_available():

@@ -8,6 +8,7 @@ import torch
 from millpond import _core
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import (
     FLOATS,
+    INSTRUCTION_SETS,
     INTEGERS,
     LAYOUTS,
     array,
@@ -24,10 +25,12 @@ import millpond
 
 KERNELS = {
     "cpu": ["portable"],
+    **{name: ["direct", "staged", "runs"] for name in INSTRUCTION_SETS},
     "metal": [""],
     "cuda": ["portable", "small", "small_staged", "lines", "separable", "teams", "any", "any_staged"],
 }
 EVERY_KERNEL = [(device, kernel) for device, kernels in KERNELS.items() for kernel in kernels]
+MAX_BACKWARD_KERNELS = [("cuda", "phases"), *((name, "winners") for name in INSTRUCTION_SETS)]
 
 
 @dataclasses.dataclass
@@ -58,11 +61,21 @@ def draw_axes(rng, rank, style):
 
 
 def draw_problem(rng, kernel):
-    style = (kernel or "any").removesuffix("_staged").replace("lines", "separable")
+    if kernel in ("direct", "staged", "winners"):
+        return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "any", "small", "separable"]))
+    style = (kernel or "any").removesuffix("_staged").replace("lines", "separable").replace("runs", "teams")
+    return draw_problem_in_style(rng, kernel, style)
+
+
+def draw_problem_in_style(rng, kernel, style):
     rank = 1 if kernel == "lines" else int(rng.integers(2 if style == "small" else 1, 4))
     leading = (*pick(rng, [(), (1,), (2,), (3,)]), pick(rng, [1, 3, 5, 8, 8, 16, 19, 24]))
     drawn = draw_axes(rng, rank, style)
-    if kernel.endswith(("staged", "lines", "phases")) and rng.random() < 0.6:  # Too large for one block.
+    if kernel in ("direct", "staged", "winners") and rng.random() < 0.4:  # Around a vector, and a group of four.
+        leading = (*leading[:-1], pick(rng, [4, 7, 9, 15, 17, 31, 33, 64, 65, 83]))
+    elif kernel == "runs":
+        drawn[-1] = (drawn[-1][0] + pick(rng, [0, 0, 1, 15]), *drawn[-1][1:])
+    elif kernel.endswith(("staged", "lines", "phases", "winners")) and rng.random() < 0.6:  # Too large for one block.
         leading, drawn = (pick(rng, [1, 5, 18]),), [(n * {1: 20, 2: 3, 3: 4}[rank] + 1, *rest) for n, *rest in drawn]
     if style not in ("small", "separable") and rng.random() < 0.25:
         sizes = [pick(rng, [1, int(rng.integers(1, n + 4))]) for n, *_ in drawn]
@@ -101,7 +114,7 @@ def check_gradient(rng, forced, y, x, layout, pullback):
     assert_same_bits(actual, torch.autograd.grad(y, x, grad)[0])
 
 
-@pytest.mark.parametrize(("target", "kernel"), [*EVERY_KERNEL, ("cuda", "phases")], indirect=["target"])
+@pytest.mark.parametrize(("target", "kernel"), EVERY_KERNEL + MAX_BACKWARD_KERNELS, indirect=["target"])
 def test_max_matches_the_oracle(target, kernel, seeds):
     with forcing(kernel) as forced:
         for seed in seeds(100):

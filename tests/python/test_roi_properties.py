@@ -6,12 +6,13 @@ import numpy as np
 import oracle_roi as oracle
 import pytest
 import torch
-from support import LAYOUTS, array, assert_close, assert_same_bits, described, forcing, pick, random_values
+from support import INSTRUCTION_SETS, LAYOUTS, array, assert_close, assert_same_bits, described, forcing, pick, random_values
 
 import millpond
 
 UPRIGHT = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
 TUNED = {
+    **{name: {"vectors": UPRIGHT[:2], "staged": UPRIGHT, "strided": UPRIGHT} for name in INSTRUCTION_SETS},
     "cuda": {
         "vectors": UPRIGHT[:2],
         "sensitive": UPRIGHT[2:],
@@ -51,7 +52,7 @@ def draw_problem(rng, method):
     small = sensitive or method not in UPRIGHT
     sides = rng.integers(1, 12 if method not in UPRIGHT else 45, rank).tolist()
     size = rng.integers(1, 5 if small else pick(rng, [8, 8, 20]), rank).tolist()
-    channels = pick(rng, [1, 3, 8] if small else [1, 3, 8, 16, 37, 72, 136, 264]) * (
+    channels = pick(rng, [1, 3, 8, 19] if small else [1, 3, 8, 16, 37, 72, 136, 264]) * (
         math.prod(size) if sensitive else 1
     )
     images, scale = int(rng.integers(1, 4)), pick(rng, [1.0, 0.5, 0.25])

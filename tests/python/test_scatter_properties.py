@@ -6,17 +6,18 @@ import numpy as np
 import oracle_scatter as oracle
 import pytest
 import torch
-from support import INTEGERS, LAYOUTS, array, assert_close, assert_same_bits, described, forcing, pick, random_values
+from support import INSTRUCTION_SETS, INTEGERS, LAYOUTS, array, assert_close, assert_same_bits, described, forcing, pick, random_values
 
 import millpond
 
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
 FLOAT_KERNELS = {
     "cpu": ["portable"],
+    **{name: ["sorted", "table"] for name in INSTRUCTION_SETS},
     "metal": [""],
     "cuda": ["portable", "sorted", "atomics", "bins", "scan", "spread"],
 }
-INTEGER_KERNELS = {"cpu": ["portable"], "metal": [""], "cuda": ["portable", "atomics", "bins"]}
+INTEGER_KERNELS = FLOAT_KERNELS | {"cuda": ["portable", "atomics", "bins"]}
 
 
 def variants(kernels):

@@ -18,6 +18,7 @@ _CPU_SHRINK = 16
 
 def run(args: argparse.Namespace) -> int:
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    shrink = 1 if device == "cuda" else _CPU_SHRINK
     clock, rows = Clock(device), []
     recorded = (
         {row["label"]: row for row in json.loads(pathlib.Path(args.recorded).read_text())} if args.recorded else {}
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"{title}, torchvision {torchvision.__version__}. Microseconds, forward / forward + backward.")
     chosen = [
         (label, workload, dtype, layout)
-        for workload in (sweeps.sweep() if args.sweep else workloads.WORKLOADS)
+        for workload in (sweeps.sweep(shrink) if args.sweep else workloads.WORKLOADS)
         for dtype, layout in workload.variants
         if re.search(
             args.only, label := f"{workload.family}/{workload.name}/{str(dtype).removeprefix('torch.')}/{layout}"
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     ]
     for label, workload, dtype, layout in tqdm(chosen, leave=False, disable=None):
         torch.manual_seed(0)
-        problem = workload.make(device, dtype, layout, 1 if device == "cuda" else _CPU_SHRINK)
+        problem = workload.make(device, dtype, layout, 1 if args.sweep else shrink)
         expected = reference(problem, dtype)
         row: report.Row = {"family": workload.family, "label": label}
         row["floor"] = floors(clock, problem, expected.output.numel() * dtype.itemsize)

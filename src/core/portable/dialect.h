@@ -57,9 +57,13 @@ using std::sqrt;
 template <class To, class From>
 MP_FN To bit_cast(From value) {
   static_assert(sizeof(To) == sizeof(From), "bit_cast keeps the size");
+#if defined(__CUDACC__) || !__has_builtin(__builtin_bit_cast)
   To result;
   memcpy(&result, &value, sizeof result);
   return result;
+#else
+  return __builtin_bit_cast(To, value);
+#endif
 }
 #endif
 

@@ -73,6 +73,33 @@ inline Number number_of(double real, Long integer = 0) {
 }
 #endif
 
+// The 16-bit formats in integer arithmetic. `Bits` and `Real` are unsigned and float, or CPU vectors of them.
+// Between 0.5 and 1 a float has exactly the precision of a subnormal float16, so the adder converts those.
+template <class Real, class Bits>
+MP_FN Real float_of_half(Bits half_bits) {
+  const Bits magnitude = half_bits & 0x7fffu;
+  const Bits subnormal = bit_cast<Bits>(bit_cast<Real>(magnitude | 0x3f000000u) - 0.5f);
+  const Bits normal = (magnitude << 13) + (112u << 23);
+  const Bits large = magnitude < 0x7c00u ? normal : normal + (112u << 23);
+  return bit_cast<Real>((half_bits & 0x8000u) << 16 | (magnitude < 0x400u ? subnormal : large));
+}
+
+template <class Bits, class Real>
+MP_FN Bits half_of_float(Real value) {
+  const Bits magnitude = bit_cast<Bits>(value) & 0x7fffffffu;
+  const Bits subnormal = bit_cast<Bits>(bit_cast<Real>(magnitude) + 0.5f) - 0x3f000000u;
+  const Bits normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
+  const Bits rounded = magnitude < 113u << 23 ? subnormal : normal < 0x7c00u ? normal : 0x7c00u;
+  return magnitude > 0x7f800000u ? 0x7fffu : (bit_cast<Bits>(value) >> 16 & 0x8000u) | rounded;
+}
+
+// The result is in the upper 16 bits.
+template <class Bits, class Real>
+MP_FN Bits bfloat16_of_float(Real value) {
+  const Bits bits = bit_cast<Bits>(value);
+  return value == value ? bits + 0x7fffu + (bits >> 16 & 1u) : 0x7fff0000u;  // NOLINT(misc-redundant-expression)
+}
+
 template <class T>
 MP_FN Wide<T> widen(T value) {
   return static_cast<Wide<T>>(value);
@@ -82,10 +109,7 @@ MP_FN float widen(Half value) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(value.bits));
 #else
-  const unsigned sign = (value.bits & 0x8000u) << 16;
-  const unsigned magnitude = value.bits & 0x7fffu;
-  if (magnitude < 0x400u) return bit_cast<float>(sign | bit_cast<unsigned>(float(magnitude) / 16777216.f));
-  return bit_cast<float>(sign | ((magnitude << 13) + (magnitude < 0x7c00u ? 112u << 23 : 224u << 23)));
+  return float_of_half<float>(static_cast<unsigned>(value.bits));
 #endif
 }
 
@@ -99,9 +123,7 @@ MP_FN BFloat16 narrow<BFloat16>(float value) {
 #ifdef __CUDA_ARCH__
   return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
 #else
-  const auto bits = bit_cast<unsigned>(value);
-  const unsigned rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
-  return {static_cast<unsigned short>((bits & 0x7fffffffu) > 0x7f800000u ? 0x7fffu : rounded)};
+  return {static_cast<unsigned short>(bfloat16_of_float<unsigned>(value) >> 16)};
 #endif
 }
 template <>
@@ -109,13 +131,7 @@ MP_FN Half narrow<Half>(float value) {
 #ifdef __CUDA_ARCH__
   return {__half_as_ushort(__float2half_rn(value))};
 #else
-  const unsigned sign = bit_cast<unsigned>(value) >> 16 & 0x8000u;
-  const unsigned magnitude = bit_cast<unsigned>(value) & 0x7fffffffu;
-  if (magnitude > 0x7f800000u) return {0x7fff};
-  // Adding 0.5 leaves exactly the precision of a subnormal float16, so the adder does the rounding.
-  const unsigned subnormal = bit_cast<unsigned>(bit_cast<float>(magnitude) + 0.5f) - 0x3f000000u;
-  const unsigned normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
-  return {static_cast<unsigned short>(sign | (magnitude < 113u << 23 ? subnormal : lesser(normal, 0x7c00u)))};
+  return {static_cast<unsigned short>(half_of_float<unsigned>(value))};
 #endif
 }
 

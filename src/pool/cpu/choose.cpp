@@ -1,19 +1,57 @@
-// Which kernel runs on the CPU.
+// Which pooling kernel runs on the CPU. First match wins.
 #include "core/choice.h"
+#include "pool/cpu/jobs.h"
 #include "pool/launches.h"
 #include "runtime/cpu/launcher.h"
 
 namespace millpond::pool {
 namespace {
 
-constexpr Rule<Problem> kRules[] = {
-    {"portable", always, always, run_portable<cpu::Launcher>, "handles every valid problem"},
+using namespace tuned;
+
+// Each window ends with a reduction across the lanes, which takes as long as some hundred elements.
+bool has_long_runs(const Problem& problem) {
+  const bool is_large = shortest_run(problem) >= 16 && kernel_volume(problem) >= 256;
+  return is_large || (shortest_run(problem) >= 32 && problem.params.x.stride >= problem.params.x.taps);
+}
+
+bool writes_vectors(const Problem& problem) { return !problem.writes_input_side() || problem.params.input.c == 1; }
+
+// A vector's step over a tap takes about as long as one output's step to its winner.
+bool gathers_cheaply(const Problem& problem) {
+  const Long lanes = cpu::vector_bytes(cpu::isa_within(4 * problem.params.channels)) / 4;
+  return writes_vectors(problem) && kernel_volume(problem) <= 2 * lanes;
+}
+
+constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>,
+                                     "handles every valid problem"};
+
+constexpr Rule<Problem> kWindows[] = {
+    {"runs", runs_applies, has_long_runs, run_runs, "vectors lie along a window's rows"},
+    {"direct", direct_applies, writes_vectors, run_direct, "vectors lie along the channels"},
+    {"staged", staged_applies, always, run_staged, "a tile turns planes into vectors of channels"},
+    kPortable,
 };
+
+constexpr Rule<Problem> kMaxBackward[] = {
+    {"direct", direct_applies, gathers_cheaply, run_direct, "vectors lie along the channels"},
+    {"winners", winners_applies, always, run_winners, "one step per output, whatever the window"},
+    kPortable,
+};
+
+constexpr Rule<Problem> kOthers[] = {kPortable};
 
 }  // namespace
 
 void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
-  choose_and_run(kRules, context, problem);
+  const Operation operation = problem.operation;
+  if (operation == Operation::kMaxBackward) return choose_and_run(kMaxBackward, context, problem);
+  const bool is_tuned =
+      operation == Operation::kMax || operation == Operation::kAverage || operation == Operation::kAverageBackward;
+  if (is_tuned && is_float(problem.dtype) && problem.params.placement != kFractional) {
+    return choose_and_run(kWindows, context, problem);
+  }
+  choose_and_run(kOthers, context, problem);
 }
 
 }  // namespace millpond::pool

@@ -68,11 +68,6 @@ bool pads_less_than_kernel(const Params& params) {
   return params.placement == kSliding;
 }
 
-Long kernel_volume(const Problem& problem) {
-  const Params& p = problem.params;
-  return lesser(lesser(p.z.taps * p.y.taps, kMaxInt) * p.x.taps, kMaxInt);
-}
-
 Geometry geometry_of(const Problem& problem) {
   const Params& p = problem.params;
   return {p.placement, p.recorded,        narrowed(p.z),     narrowed(p.y),         narrowed(p.x),

@@ -55,7 +55,6 @@ bool output_is_packed(const Problem& problem);
 bool fits_32_bits(const Problem& problem);
 // Whether every window holds a real element, so that a tap on padding may read the nearest one instead.
 bool pads_less_than_kernel(const Params& params);
-Long kernel_volume(const Problem& problem);
 
 Geometry geometry_of(const Problem& problem);
 Layout layout_of(const Problem& problem, int lanes, bool adjacent);

@@ -16,15 +16,6 @@ bool is_contiguous(Five shape, Five strides) {
   return true;
 }
 
-// The most elements that are read along an axis for `count` written ones.
-Long most_read(int placement, Axis<int> axis, Long count, bool backward) {
-  const Long written = backward ? axis.length : axis.outputs;
-  const Long read = backward ? axis.outputs : axis.length;
-  const Long extent = Long{axis.taps - 1} * axis.dilation + 1;
-  if (placement == kAdaptive) return lesser(read, ceil_div(count * read, written) + (backward ? 2 : extent));
-  return lesser(read, backward ? (count + extent - 2) / axis.stride + 1 : (count - 1) * axis.stride + extent);
-}
-
 // The largest count up to `limit` that fits, or 0; then lowered as far as it can be without needing more pieces.
 template <class Fits>
 int even_share(int limit, Fits fits) {

@@ -1,19 +1,37 @@
-// Which kernel runs on the CPU.
+// Which ROI kernel runs on the CPU. First match wins.
 #include "core/choice.h"
+#include "roi/cpu/jobs.h"
 #include "roi/launches.h"
 #include "runtime/cpu/launcher.h"
 
 namespace millpond::roi {
 namespace {
 
-constexpr Rule<Problem> kRules[] = {
-    {"portable", always, always, run_portable<cpu::Launcher>, "handles every valid problem"},
+using tuned::Lanes;
+
+template <Lanes kLanes>
+constexpr Rule<Problem> rule(const char* kernel, bool (*wins)(const Problem&), const char* reason) {
+  return {kernel, [](const Problem& problem) { return tuned::lanes_apply(problem, kLanes); }, wins,
+          [](const Context& context, const Problem& problem) { tuned::run_lanes(context, problem, kLanes); }, reason};
+}
+
+constexpr auto kStaged = rule<Lanes::kStaged>("staged", tuned::repays_staging, "a tile holds vectors of channels");
+constexpr auto kStrided = rule<Lanes::kStrided>("strided", always, "a box's channels share its geometry");
+constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>, "handles every valid problem"};
+
+constexpr Rule<Problem> kForward[] = {
+    rule<Lanes::kAdjacent>("vectors", always, "vectors lie along the channels"),
+    kStaged,
+    kStrided,
+    kPortable,
 };
+
+constexpr Rule<Problem> kBackward[] = {kStaged, kStrided, kPortable};
 
 }  // namespace
 
 void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
-  choose_and_run(kRules, context, problem);
+  problem.backward ? choose_and_run(kBackward, context, problem) : choose_and_run(kForward, context, problem);
 }
 
 }  // namespace millpond::roi

@@ -4,8 +4,8 @@
 // Cost:       weights separate into rows and columns, so a box's geometry is two short lists. Vector loads run along
 //             the channels and the output runs along the bins, so that kernel turns its results in shared memory.
 #include "roi/cuda/repack.cuh"
-#include "roi/cuda/tap_lists.cuh"
 #include "roi/launches.h"
+#include "roi/tap_lists.h"
 #include "runtime/cuda/launcher.cuh"
 
 namespace millpond::roi {

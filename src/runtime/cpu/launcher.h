@@ -34,8 +34,8 @@ class Launcher {
   FaultLog* faults() { return &faults_; }
   void raise_faults() const;
 
-  static std::size_t sort_scratch_bytes(const SortJob& /*job*/) { return 0; }
-  static void sort(const SortJob& job);
+  static std::size_t sort_scratch_bytes(const SortJob& job);
+  void sort(const SortJob& job) const;
 
  private:
   static constexpr Long kGrain = 2048;

@@ -1,9 +1,13 @@
+// Loops over the caller's threads, or over a pool of our own.
 #pragma once
 
 #include "core/portable/dialect.h"
 #include "millpond/context.h"
 
 namespace millpond::cpu {
+
+// The size of our own pool, and the most workers that a call has: the number of cores, or MILLPOND_THREADS.
+int most_threads();
 
 // The ParallelFor for callers who bring none.
 void default_parallel_for(std::int64_t begin, std::int64_t end, std::int64_t grain,

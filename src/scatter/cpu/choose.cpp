@@ -1,21 +1,50 @@
-// Which kernel runs on the CPU.
+// Which scatter kernel runs on the CPU. First match wins.
 #include "core/choice.h"
-#include "runtime/cpu/launcher.h"
+#include "scatter/cpu/jobs.h"
 #include "scatter/launches.h"
 
 namespace millpond::scatter {
 namespace {
 
-constexpr Rule<Problem> kRules[] = {
-    {"portable", always, always, run_portable<cpu::Launcher>, "handles every valid problem"},
+using namespace tuned;
+
+// A table costs a pass over all targets, and memory for each.
+bool fills_its_targets(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool is_narrow = p.inner < 8 || !rows_hold_vectors(problem);
+  return is_narrow && (p.slots <= 2 * p.entries || table_needs_no_memory(problem));
+}
+
+constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>, "handles every valid problem"};
+
+constexpr Rule<Problem> kReduce[] = {
+    {"table", table_applies, fills_its_targets, run_table, "narrow rows do not repay a sort"},
+    {"sorted", sorted_applies, always, run_sorted, "each row is read once, in vectors"},
+    kPortable,
 };
+
+constexpr Rule<Problem> kSrcGradient[] = {
+    {"spread", spread_applies, always, run_spread, "one pass, in vectors"},
+    kPortable,
+};
+
+constexpr Rule<Problem> kPlan[] = {
+    {"sorted", always, always, run_plan, "keys are read in vectors"},
+    kPortable,
+};
+
+constexpr Rule<Problem> kOthers[] = {kPortable};
 
 }  // namespace
 
 void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
-  choose_and_run(kRules, context, problem);
+  if (problem.operation == Operation::kReduce) return choose_and_run(kReduce, context, problem);
+  if (problem.operation == Operation::kSrcGradient) return choose_and_run(kSrcGradient, context, problem);
+  if (problem.operation == Operation::kPlan) return choose_and_run(kPlan, context, problem);
+  choose_and_run(kOthers, context, problem);
 }
 
-bool sorts_on(OnCpu /*device*/, const Problem& /*problem*/) { return true; }
+// The backward pass is faster in the index's own order, so a plan is never worth keeping for it.
+bool sorts_on(OnCpu /*device*/, const Problem& /*problem*/) { return false; }
 
 }  // namespace millpond::scatter

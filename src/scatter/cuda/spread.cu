@@ -141,8 +141,7 @@ bool spread_applies(const Problem& problem) {
 void run_spread(const Context& context, const Problem& given) {
   cuda::Launcher launcher(context);
   run_staged(
-      launcher, given, [](Carver&) {},
-      [&](const Problem& problem) {
+      launcher, given, [&](const Problem& problem) {
         with_float_rows(problem,
                         [&](auto element, auto lanes) { launch<decltype(element), lanes()>(context, problem); });
       });

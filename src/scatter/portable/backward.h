@@ -20,22 +20,23 @@ MP_FN Entry entry_at(Narrow index32, Broad index64, Keys plan, Faults faults, P 
   return {position, Long(key_of(index32, index64, faults, &p->keying, position))};
 }
 
+template <class T, class In, class Tallies, class Factors, class P>
+MP_FN T src_gradient(In grad_out, In src, In out, Tallies tallies, Factors factors, P p, Three at, Three target) {
+  const int reduce = Scalar<T>::kIsFloat ? p->options.reduce : int(kSum);
+  const Wide<T> gradient = widen(T(grad_out[offset_of(target, p->grad_out)]));
+  const Wide<T> member = share_reads_src(reduce) ? widen(T(src[offset_of(at, p->src)])) : Wide<T>(0);
+  const Outcome<Wide<T>> group = read_record<T>(out, tallies, factors, p, target);
+  return narrow<T>(member_share(reduce, p->options, gradient, group, member, at.row));
+}
+
 template <class T, class In, class Narrow, class Broad, class Keys, class Factors, class Out, class Faults, class P>
 MP_FN void scatter_src_gradient(In grad_out, In src, In out, Narrow index32, Broad index64, Keys plan, Keys tallies,
                                 Factors factors, Out grad_src, Faults faults, P p, Long id) {
-  const int reduce = p->options.reduce;
   Three at = element_at(p, p->entries, id);
   const Entry entry = entry_at(index32, index64, plan, faults, p, at.row);
   const Three target = {at.outer, entry.slot, at.inner};
   at.row = entry.number;
-  Wide<T> share = 0;
-  if (entry.slot < p->slots) {
-    const Wide<T> gradient = widen(T(grad_out[offset_of(target, p->grad_out)]));
-    const Wide<T> member = share_reads_src(reduce) ? widen(T(src[offset_of(at, p->src)])) : Wide<T>(0);
-    const Outcome<Wide<T>> group = read_record<T>(out, tallies, factors, p, target);
-    share = member_share(Scalar<T>::kIsFloat ? reduce : int(kSum), p->options, gradient, group, member, entry.number);
-  }
-  grad_src[offset_of(at, p->result)] = narrow<T>(share);
+  grad_src[offset_of(at, p->result)] = entry.slot < p->slots ? src_gradient<T>(grad_out, src, out, tallies, factors, p, at, target) : narrow<T>(0);
 }
 
 template <class T, class In, class Tallies, class Factors, class Out, class P>

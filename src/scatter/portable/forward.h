@@ -108,15 +108,22 @@ struct Group {
   Range<Long> members;
 };
 
+// The group that starts at a sorted position.
+template <class Keys, class P>
+MP_FN Range<Long> members_from(Keys keys, P p, Long first) {
+  const Long key = keys[first];
+  Long reach = 1;
+  while (first + reach < p->entries && keys[first + reach] == key) reach *= 2;
+  return {first, first_at_least(keys, first + reach / 2 + 1, lesser<Long>(first + reach, p->entries), key + 1)};
+}
+
 // Owners are slots, or, when most slots are empty, the sorted positions at which a group starts.
 template <class Keys, class P>
 MP_FN Group group_of(Keys keys, Keys starts, P p, Long owner) {
   if (p->by_entries == 0) return {owner, {Long(starts[owner]), Long(starts[owner + 1])}};
   const Long key = keys[owner];
   if (key >= p->slots || (owner > 0 && keys[owner - 1] == key)) return {-1, {0, 0}};
-  Long reach = 1;
-  while (owner + reach < p->entries && keys[owner + reach] == key) reach *= 2;
-  return {key, {owner, first_at_least(keys, owner + reach / 2 + 1, lesser<Long>(owner + reach, p->entries), key + 1)}};
+  return {key, members_from(keys, p, owner)};
 }
 
 template <class P>

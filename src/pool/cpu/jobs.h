@@ -1,0 +1,79 @@
+// The tuned pooling kernels for the CPU, as jobs (see runtime/cpu/workers.h). The file in simd/ of each job's name
+// describes it.
+#pragma once
+
+#include "pool/problem.h"
+#include "runtime/cpu/isa.h"
+
+namespace millpond::pool::tuned {
+
+// Cuts the written tensor into blocks of one image, which are the tasks.
+struct Blocks {
+  Five shape, size;
+  bool channels_first;  // Whether consecutive tasks take neighbouring channels, not neighbouring pixels.
+
+  [[nodiscard]] MP_FN Five counts() const {
+    return {shape.n, ceil_div(shape.c, size.c), ceil_div(shape.z, size.z), ceil_div(shape.y, size.y),
+            ceil_div(shape.x, size.x)};
+  }
+  [[nodiscard]] MP_FN Five first_of(Long task) const {
+    const Five at = element_at(counts(), channels_first, task);
+    return {at.n, at.c * size.c, at.z * size.z, at.y * size.y, at.x * size.x};
+  }
+  [[nodiscard]] MP_FN Five size_from(Five first) const {
+    return {1, lesser(size.c, shape.c - first.c), lesser(size.z, shape.z - first.z), lesser(size.y, shape.y - first.y),
+            lesser(size.x, shape.x - first.x)};
+  }
+};
+
+MP_FN Long pixels_of(Five size) { return size.z * size.y * size.x; }
+
+// What one written coordinate reads along an axis.
+struct Span {
+  Long offset;  // Of the first real tap.
+  int count;
+  int first;      // Going forward, that tap's share of a winner's position; going backward, the number of its weight.
+  double counted;  // This axis's factor of the divisor.
+};
+
+struct LanesJob {
+  Problem problem;
+  Blocks blocks;
+  Five most_read;  // By one block.
+  bool is_staged;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+// A task is one output.
+struct RunsJob {
+  Problem problem;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+struct WinnersJob {
+  Problem problem;
+  Blocks blocks;  // Each is one stretch of a channel's flat indices.
+  Long width;     // Of the tile: 1 if it holds one channel at a time.
+  bool in_place;  // Whether the block itself can be the tile.
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+// plan.cpp: whether each kernel gives the right result, and its launch.
+bool direct_applies(const Problem& problem);
+void run_direct(const Context& context, const Problem& problem);
+bool staged_applies(const Problem& problem);
+void run_staged(const Context& context, const Problem& problem);
+bool runs_applies(const Problem& problem);
+void run_runs(const Context& context, const Problem& problem);
+bool winners_applies(const Problem& problem);
+void run_winners(const Context& context, const Problem& problem);
+// How many adjacent elements of a window the runs kernel can count on.
+Long shortest_run(const Problem& problem);
+
+}  // namespace millpond::pool::tuned

@@ -1,0 +1,78 @@
+// Tables of where a block's windows lie, so that the loops over its pixels do no window arithmetic.
+#pragma once
+
+#include "pool/cpu/simd/block.h"
+
+namespace millpond::pool::tuned {
+inline namespace MILLPOND_ISA {
+
+// For one axis. A maximum's position is the sum of a number from each.
+template <class W>
+struct Spans {
+  Span* spans;
+  W* weights;    // Of each gradient that is read, in an average.
+  int* origins;  // Of its window, as a number, in a maximum.
+  Range<Long> read{};
+  Long stride = 0;      // Of the source.
+  Long step = 0;        // Between taps.
+  int number_step = 0;  // What a tap adds to the position.
+  Long first = -1;      // The written coordinate that the table starts at.
+
+  Spans(char*& scratch, Long written, Long gradients)
+      : spans(simd::take<Span>(scratch, written)), weights(simd::take<W>(scratch, gradients)), origins(reinterpret_cast<int*>(weights)) {}
+
+  // `unit` is what a tap, or for an index a coordinate, counts for in a position. Returns the length that is read.
+  Long cover(const Problem& problem, Axis<Long> axis, Range<Long> written, Long source_stride, Long unit) {
+    if (first != written.begin || stride != source_stride) {
+      first = written.begin;
+      stride = source_stride;
+      step = stride * lesser(axis.dilation, axis.length);
+      number_step = static_cast<int>(problem.params.recorded == kPlaces ? unit : unit * lesser(axis.dilation, axis.length));
+      problem.writes_input_side() ? list_outputs(problem.params, axis, written, unit) : list_taps(problem.params, axis, written, unit);
+    }
+    return read.end - read.begin;
+  }
+
+ private:
+  static Long counted(const Params& p, Window<Long> window) { return p.divisor.fixed != 0 ? 1 : counted_taps(p.divisor, window); }
+
+  void list_taps(const Params& p, Axis<Long> axis, Range<Long> outputs, Long unit) {
+    const Long last = window_at(p.placement, axis, outputs.end - 1).origin + (axis.taps - 1) * axis.dilation;
+    read.begin = clamped<Long>(window_at(p.placement, axis, outputs.begin).origin, 0, axis.length);
+    read.end = clamped(last + 1, read.begin, axis.length);
+    for (Long output = outputs.begin; output < outputs.end; ++output) {
+      const Window<Long> window = window_at(p.placement, axis, output);
+      const Long taps = greater<Long>(window.real.end - window.real.begin, 0);
+      const Long from = taps > 0 ? window.origin + window.real.begin * axis.dilation : read.begin;
+      spans[output - first] = {(from - read.begin) * stride, static_cast<int>(taps),
+                               static_cast<int>((p.recorded == kPlaces ? window.real.begin : from) * unit),
+                               static_cast<double>(counted(p, window))};
+    }
+  }
+
+  void list_outputs(const Params& p, Axis<Long> axis, Range<Long> inputs, Long unit) {
+    read.begin = lesser(outputs_near(p.placement, axis, inputs.begin).begin, axis.outputs);
+    read.end = greater(outputs_near(p.placement, axis, inputs.end - 1).end, read.begin);
+    for (Long output = read.begin; output < read.end; ++output) {
+      const Window<Long> window = window_at(p.placement, axis, output);
+      if (p.recorded == kPlaces) {
+        origins[output - read.begin] = static_cast<int>((window.origin - first) * unit);
+      } else {
+        weights[output - read.begin] = 1 / static_cast<W>(counted(p, window));
+      }
+    }
+    for (Long input = inputs.begin; input < inputs.end; ++input) {
+      const Range<Long> near = outputs_near(p.placement, axis, input);
+      const Long from = lesser(near.begin, read.end) - read.begin;
+      spans[input - first] = {from * stride, static_cast<int>(greater<Long>(near.end - near.begin, 0)), static_cast<int>(from), 1};
+    }
+  }
+};
+
+template <class W>
+struct Tables {
+  Spans<W> z, y, x;
+};
+
+}  // namespace MILLPOND_ISA
+}  // namespace millpond::pool::tuned

@@ -1,0 +1,72 @@
+// The tuned ROI kernels for the CPU, as jobs (see runtime/cpu/workers.h). Each job serves one level of a pyramid.
+#pragma once
+
+#include "roi/problem.h"
+#include "runtime/cpu/isa.h"
+
+namespace millpond::roi::tuned {
+
+// Where a kernel's lanes, which are channels, find their pixels.
+enum class Lanes {
+  kAdjacent,  // Vectors, in the map itself.
+  kStaged,    // Vectors, in a tile. A backward pass always sums in one.
+  kStrided,   // Scalars, a stride apart.
+};
+
+// A task is one part of one slab of channels of one image. For a position-sensitive operator each bin has a map of its
+// own, on which the box is that bin alone.
+struct Task {
+  Long image, own_bin, first_channel, channels, part;
+};
+
+struct Tasks {
+  const Problem* problem;
+  const void* boxes;
+  const unsigned* order;
+  const unsigned* starts;
+  int level;
+  Lanes lanes;
+  Long slab;       // Channels.
+  Long parts;      // Of an image's boxes going forward, and of its rows going backward.
+  Long most_taps;  // Of a box along one axis.
+
+  [[nodiscard]] MP_FN const Map& map() const { return problem->params.maps[level]; }
+  [[nodiscard]] MP_FN Long maps_per_image() const { return is_position_sensitive(problem->params.method) ? bins_per_box(&problem->params) : 1; }
+  [[nodiscard]] MP_FN Long slabs() const {
+    // Adjacent lanes are never padded, so the last slab takes those that would not fill one of their own.
+    return lanes == Lanes::kAdjacent ? problem->params.channels / slab : ceil_div(problem->params.channels, slab);
+  }
+  [[nodiscard]] MP_FN Long count() const { return problem->params.images * slabs() * maps_per_image() * parts; }
+  [[nodiscard]] MP_FN Long band_rows() const { return ceil_div<Long>(map().height, parts); }
+
+  [[nodiscard]] MP_FN Task at(Long number) const {
+    const Long rest = number / parts / maps_per_image();
+    const Long first_channel = rest % slabs() * slab;
+    const Long channels = rest % slabs() == slabs() - 1 ? problem->params.channels - first_channel : slab;
+    return {rest / slabs(), number / parts % maps_per_image(), first_channel, channels, number % parts};
+  }
+
+  // Positions in `order`.
+  [[nodiscard]] MP_FN Range<Long> boxes_of(Long image) const {
+    const Long key = image_key(&problem->params, level, image);
+    return {starts[key], starts[key + 1]};
+  }
+};
+
+struct ForwardJob : Tasks {
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+struct BackwardJob : Tasks {
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+// plan.cpp
+bool lanes_apply(const Problem& problem, Lanes lanes);
+bool repays_staging(const Problem& problem);
+// `lanes` is for the levels that it suits; the others are strided.
+void run_lanes(const Context& context, const Problem& problem, Lanes lanes);
+
+}  // namespace millpond::roi::tuned

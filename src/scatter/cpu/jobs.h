@@ -1,0 +1,89 @@
+// The tuned scatter kernels for the CPU, as jobs (see runtime/cpu/workers.h). The file in simd/ of each job's name
+// describes it.
+#pragma once
+
+#include "runtime/cpu/isa.h"
+#include "runtime/cpu/launcher.h"
+#include "scatter/problem.h"
+
+namespace millpond::scatter::tuned {
+
+// Keys are read this many at a time.
+inline constexpr Long kKeyBlock = 512;
+
+// Fills a sort's keys and numbers. A task is a block of entries.
+struct KeysJob {
+  const Problem* problem;
+  unsigned* keys;
+  unsigned* numbers;
+  cpu::FaultLog* faults;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+struct SortedJob {
+  const Problem* problem;
+  Params params;  // At level 0 a task is a stretch of the slots; above it, a chunk.
+  const unsigned* keys;
+  const unsigned* order;
+  void* chunks;  // Three arrays of cells: values, tallies and factors.
+  Long stretches;
+  bool has_vectors;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+// What a table keeps of each target.
+enum class Cell {
+  kOutput,      // Nothing: the sum is made in the output itself.
+  kSum,         // A sum, in 64 bits.
+  kCountedSum,  // That and its number of terms.
+  kExtreme,     // A value and its ties.
+};
+
+struct TableJob {
+  // Entries are [before, along, after], where `along` is the index's own axis. Those that differ in `before`, `after` or
+  // `outer` never share a target; each part of `along` has a copy of the table.
+  struct Cut {
+    Long length, parts;
+
+    [[nodiscard]] MP_FN Range<Long> part(Long number) const { return {length * number / parts, length * (number + 1) / parts}; }
+  };
+  enum class Phase { kClear, kAdd, kConclude };
+
+  const Problem* problem;
+  Cell cell;
+  Cut before, along, after;
+  void* tables;
+  cpu::FaultLog* faults;
+  Phase phase;  // A task of the first and the last is a block of targets.
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+// A task is a block of entries, for one `outer`.
+struct SpreadJob {
+  const Problem* problem;
+  Long block;
+  bool has_vectors;
+  cpu::FaultLog* faults;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+// plan.cpp: whether each kernel gives the right result, and its launch.
+void run_plan(const Context& context, const Problem& problem);
+bool sorted_applies(const Problem& problem);
+void run_sorted(const Context& context, const Problem& problem);
+bool table_applies(const Problem& problem);
+bool table_needs_no_memory(const Problem& problem);
+void run_table(const Context& context, const Problem& problem);
+bool spread_applies(const Problem& problem);
+void run_spread(const Context& context, const Problem& problem);
+bool rows_hold_vectors(const Problem& problem);
+
+}  // namespace millpond::scatter::tuned

@@ -1,0 +1,161 @@
+// How a scatter problem is cut into tasks for each CPU kernel.
+#include "runtime/cpu/workers.h"
+#include "scatter/cpu/jobs.h"
+#include "scatter/launches.h"
+
+namespace millpond::scatter::tuned {
+namespace {
+
+// Narrow integers are rare, and would double the time to build.
+bool has_vector_kernels(const Problem& problem) { return is_float(problem.dtype) || problem.dtype == DType::kInt64; }
+
+Long row_cell_bytes(const Problem& problem) {
+  return problem.params.inner * static_cast<Long>(size_of(wide_dtype(problem.dtype)));
+}
+
+cpu::Isa isa_for_rows(const Problem& problem) {
+  return rows_hold_vectors(problem) ? cpu::isa_within(row_cell_bytes(problem)) : cpu::best_isa();
+}
+
+double cycles_for_rows(const Problem& problem, Long rows) {
+  return static_cast<double>(rows * problem.params.outer) * (6 + static_cast<double>(problem.params.inner) / 2);
+}
+
+void fill_keys(cpu::Launcher& launcher, const Problem& problem, unsigned* keys, unsigned* numbers) {
+  const Long entries = problem.params.entries;
+  cpu::Workers(2 * static_cast<double>(entries))
+      .run(launcher.context(), cpu::best_isa(), KeysJob{&problem, keys, numbers, launcher.faults()}, ceil_div(entries, kKeyBlock));
+  launcher.raise_faults();
+}
+
+void sort_entries(cpu::Launcher& launcher, const Problem& problem, const SortJob& sort) {
+  fill_keys(launcher, problem, sort.keys, sort.numbers);
+  launcher.sort(sort);
+}
+
+// With no entries, the sorted kernel only copies self.
+void run_groups(const Context& context, const Problem& problem, SortedJob job) {
+  constexpr double kCyclesPerTask = 20e3;
+  const Params& p = job.params;
+  const double cycles = cycles_for_rows(problem, p.entries) + (p.in_place != 0 && p.has_record == 0 ? 0 : static_cast<double>(target_count(&p)) / 2);
+  job.stretches = static_cast<Long>(clamped<double>(cycles / kCyclesPerTask / static_cast<double>(p.outer), 1, 1 << 16));
+  cpu::Workers(cycles).run(context, isa_for_rows(problem), job, p.outer * job.stretches);
+}
+
+Cell cell_for(const Problem& problem) {
+  const Params& p = problem.params;
+  if (shares_ties(p.options.reduce)) return Cell::kExtreme;
+  if (p.options.reduce == kMean || p.options.include_self == 0) return Cell::kCountedSum;
+  // Where most targets get one term or none, a table would cost more than the sum. 16 bits must round only once.
+  const bool is_sparse = p.slots > p.entries && problem.dtype == wide_dtype(problem.dtype) && p.out.row == p.inner * p.out.inner;
+  return is_sparse && p.entries <= 1 << 21 ? Cell::kOutput : Cell::kSum;
+}
+
+Long bytes_of(Cell cell, DType dtype) {
+  if (cell == Cell::kExtreme) return 2 * static_cast<Long>(size_of(wide_dtype(dtype)));
+  return cell == Cell::kOutput ? 0 : cell == Cell::kSum ? 8 : 16;
+}
+
+}  // namespace
+
+bool rows_hold_vectors(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool are_adjacent = problem.operation == Operation::kReduce ? p.src.inner == 1 && p.out.inner == 1 : p.result.inner == 1;
+  return are_adjacent && row_cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline) && has_vector_kernels(problem);
+}
+
+void run_plan(const Context& context, const Problem& problem) {
+  cpu::Launcher launcher(context);
+  sort_entries(launcher, problem, carve_plan(launcher, problem));
+}
+
+bool sorted_applies(const Problem& problem) { return has_vector_kernels(problem) && problem.params.options.reduce != kLogSumExp; }
+
+void run_sorted(const Context& context, const Problem& given) {
+  constexpr int kChunkBits = 8;
+  cpu::Launcher launcher(context);
+  const SortedEntries entries(given, kChunkBits);
+  SortJob sort;
+  SortedJob job{nullptr, entries.params, nullptr, nullptr, nullptr, 1, rows_hold_vectors(given)};
+  Params& p = job.params;
+  const auto carve = [&](Carver& carver) {
+    if (p.has_plan == 0) sort = carve_sort<cpu::Launcher>(carver, p.entries, p.slots);
+    job.chunks = carver.take<char>(3 * entries.chunk_count() * p.outer * row_cell_bytes(given));
+  };
+  run_staged(launcher, given, carve, [&](const Problem& problem) {
+    if (p.has_plan == 0) sort_entries(launcher, problem, sort);
+    job.problem = &problem;
+    job.keys = p.has_plan != 0 ? problem.plan : sort.sorted_keys;
+    job.order = p.has_plan != 0 ? problem.plan + p.entries : sort.order;
+    for (p.level = 1; p.level <= p.levels; ++p.level) {
+      const Long chunks = chunks_at(&p, p.level);
+      cpu::Workers(cycles_for_rows(problem, chunks << kChunkBits)).run(context, isa_for_rows(problem), job, p.outer * chunks);
+    }
+    p.level = 0;
+    run_groups(context, problem, job);
+  });
+}
+
+bool table_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  return p.has_plan == 0 && p.entries > 0 && p.slots > 0 && (is_additive(p.options.reduce) || shares_ties(p.options.reduce));
+}
+
+bool table_needs_no_memory(const Problem& problem) { return cell_for(problem) == Cell::kOutput; }
+
+void run_table(const Context& context, const Problem& given) {
+  // A copy is worth its clearing and joining if it gets several members for each target. The cuts that share a table
+  // cannot show in a sum, so they may follow the number of threads.
+  constexpr Long kMembersPerCell = 8;
+  constexpr Long kLeastMembers = 1 << 14;
+  constexpr Long kLeastColumns = 16;
+  const Params& p = given.params;
+  const Long members = p.entries * given.lanes();
+  const double cycles = 4 * static_cast<double>(members);
+  TableJob job{nullptr, cell_for(given), {p.entries / p.options.dim_length / p.options.entry_step, 1}, {p.options.dim_length, 1}, {p.options.entry_step, 1}, nullptr, nullptr, TableJob::Phase::kClear};
+  const Long apart = p.outer * job.before.length * greater<Long>(job.after.length / kLeastColumns, 1);
+  const Long copies = lesser(lesser(p.entries / (kMembersPerCell * p.slots), members / kLeastMembers), cpu::kEnoughTasks / apart);
+  job.along.parts = clamped<Long>(copies, 1, job.along.length);
+  const Long wanted = ceil_div(cpu::threads_for(cycles), p.outer * job.along.parts);
+  job.before.parts = lesser(job.before.length, 8 * wanted);
+  job.after.parts = clamped<Long>(job.after.length / kLeastColumns, 1, ceil_div(wanted, job.before.parts));
+
+  cpu::Launcher launcher(context);
+  const Long targets = target_count(&p);
+  const auto carve = [&](Carver& carver) { job.tables = carver.take<char>(job.along.parts * targets * bytes_of(job.cell, given.dtype)); };
+  run_staged(launcher, given, carve, [&](const Problem& problem) {
+    job.problem = &problem;
+    job.faults = launcher.faults();
+    const auto run_phase = [&](TableJob::Phase phase, double cost, Long tasks) {
+      job.phase = phase;
+      cpu::Workers(cost).run(context, cpu::best_isa(), job, tasks);
+    };
+    const auto cells = static_cast<double>(job.along.parts * targets);
+    if (job.cell == Cell::kOutput) {
+      fill_keys(launcher, problem, nullptr, nullptr);
+      SortedJob copy{&problem, p, nullptr, nullptr, nullptr, 1, false};
+      copy.params.entries = 0;
+      run_groups(context, problem, copy);
+    } else {
+      run_phase(TableJob::Phase::kClear, cells, ceil_div(job.along.parts * targets, kKeyBlock));
+    }
+    run_phase(TableJob::Phase::kAdd, cycles, p.outer * job.before.parts * job.along.parts * job.after.parts);
+    launcher.raise_faults();
+    if (job.cell != Cell::kOutput) run_phase(TableJob::Phase::kConclude, 4 * cells, ceil_div(targets, kKeyBlock));
+  });
+}
+
+bool spread_applies(const Problem& problem) { return has_vector_kernels(problem); }
+
+void run_spread(const Context& context, const Problem& given) {
+  constexpr Long kElementsPerTask = 1 << 14;
+  cpu::Launcher launcher(context);
+  run_staged(launcher, given, [&](const Problem& problem) {
+    const Params& p = problem.params;
+    const SpreadJob job{&problem, clamped<Long>(kElementsPerTask / p.inner, 1, kKeyBlock), rows_hold_vectors(problem), launcher.faults()};
+    cpu::Workers(cycles_for_rows(problem, p.entries)).run(context, isa_for_rows(problem), job, p.outer * ceil_div(p.entries, job.block));
+    launcher.raise_faults();
+  });
+}
+
+}  // namespace millpond::scatter::tuned
