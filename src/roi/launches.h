@@ -81,7 +81,8 @@ void launch_backward(Launcher& launcher, const Problem& problem) {
   Long most_tiles = 0;
   for (int level = 0; level < params.levels; ++level) most_tiles = greater(most_tiles, mask_tiles(params.maps[level]));
   unsigned* masks = nullptr;
-  const BoxesByImage<T> grouped = group_boxes<T>(launcher, problem, [&](Carver& carver) { masks = carver.take<unsigned>(most_tiles * words); });
+  const BoxesByImage<T> grouped =
+      group_boxes<T>(launcher, problem, [&](Carver& carver) { masks = carver.take<unsigned>(most_tiles * words); });
   const T* grad_output = typed<T>(problem.pooled);
   for (params.level = 0; params.level < params.levels; ++params.level) {
     launcher.template launch<MaskTiles, Wide<T>>(mask_tiles(params.maps[params.level]) * words, params, grouped.boxes,

@@ -22,7 +22,7 @@ MP_FN int taps_per_bin(int method, BoxAxis<Real> axis, int sampling_ratio, int s
 // Fills `taps`, which has room for `capacity`, and returns their number.
 template <class Real>
 MP_FN int list_taps(int method, BoxAxis<Real> axis, int bin, int size, int stride, int capacity,
-                         WeightedTap<Real>* taps) {
+                    WeightedTap<Real>* taps) {
   int count = 0;
   if (is_rounded(method)) {
     const Range<int> pixels = rounded_bin(method, axis, bin, size);

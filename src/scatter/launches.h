@@ -115,8 +115,7 @@ void run_portable(const Context& context, const Problem& problem) {
   with_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
     if (problem.operation == Operation::kReduce) return launch_reduce<T>(launcher, problem);
-    run_staged(
-        launcher, problem, [&](const Problem& direct) { launch_gradient<T>(launcher, direct); });
+    run_staged(launcher, problem, [&](const Problem& direct) { launch_gradient<T>(launcher, direct); });
   });
 }
 

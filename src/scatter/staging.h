@@ -36,7 +36,8 @@ void run_staged(Launcher& launcher, const Problem& problem, Carve&& carve, Body&
 
 template <class Launcher, class Body>
 void run_staged(Launcher& launcher, const Problem& problem, Body&& body) {
-  run_staged(launcher, problem, [](Carver& /*carver*/) {}, body);
+  run_staged(
+      launcher, problem, [](Carver& /*carver*/) {}, body);
 }
 
 template <class Launcher>

@@ -6,7 +6,17 @@ import numpy as np
 import oracle_roi as oracle
 import pytest
 import torch
-from support import INSTRUCTION_SETS, LAYOUTS, array, assert_close, assert_same_bits, described, forcing, pick, random_values
+from support import (
+    INSTRUCTION_SETS,
+    LAYOUTS,
+    array,
+    assert_close,
+    assert_same_bits,
+    described,
+    forcing,
+    pick,
+    random_values,
+)
 
 import millpond
 

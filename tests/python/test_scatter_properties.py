@@ -6,7 +6,18 @@ import numpy as np
 import oracle_scatter as oracle
 import pytest
 import torch
-from support import INSTRUCTION_SETS, INTEGERS, LAYOUTS, array, assert_close, assert_same_bits, described, forcing, pick, random_values
+from support import (
+    INSTRUCTION_SETS,
+    INTEGERS,
+    LAYOUTS,
+    array,
+    assert_close,
+    assert_same_bits,
+    described,
+    forcing,
+    pick,
+    random_values,
+)
 
 import millpond
 

@@ -103,7 +103,9 @@ def _scatter(rng: random.Random, name: str, scale: float) -> Workload:
         slots = min(rows * 50, int(1e8 * scale) // width)
     name = f"{name}_{regime}"
     if regime == "by_element":
-        workload = _by_element(name, min(rows, int(3e7 * scale) // width), width, min(slots, int(1e7 * scale) // width), rng.randrange(2))
+        workload = _by_element(
+            name, min(rows, int(3e7 * scale) // width), width, min(slots, int(1e7 * scale) // width), rng.randrange(2)
+        )
     elif regime == "in_place":
         workload = _in_place(name, rows, width, slots)
     else:

@@ -32,7 +32,7 @@ MP_FN Long pixels_of(Five size) { return size.z * size.y * size.x; }
 struct Span {
   Long offset;  // Of the first real tap.
   int count;
-  int first;      // Going forward, that tap's share of a winner's position; going backward, the number of its weight.
+  int first;       // Going forward, that tap's share of a winner's position; going backward, the number of its weight.
   double counted;  // This axis's factor of the divisor.
 };
 

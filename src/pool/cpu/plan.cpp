@@ -54,7 +54,8 @@ std::optional<Five> block_that_fits(const Problem& problem, Five size, Fits fits
       Five half = size;
       half.*side = ceil_div<Long>(size.*side, 2);
       const Five read = read_for(problem, half);
-      const double cost = static_cast<double>(pixels_of(read) + pixels_of(half)) / static_cast<double>(pixels_of(half)) *
+      const double cost = static_cast<double>(pixels_of(read) + pixels_of(half)) /
+                          static_cast<double>(pixels_of(half)) *
                           (side == &Five::x ? 1 + 16 / static_cast<double>(lesser(read.x, half.x)) : 1);
       if (!best || cost < least) best = half, least = cost;
     }
@@ -74,7 +75,8 @@ bool lanes_can_serve(const Problem& problem) {
   if (problem.operation == Operation::kMax) return true;
   if (!problem.writes_input_side()) return lesser(p.x.taps, p.x.length) <= kMostSide;
   const Five read = read_for(problem, {1, 1, 1, 1, 1});
-  return p.recorded != kIndices && p.placement != kFractional && p.z.dilation == 1 && p.y.dilation == 1 && p.x.dilation == 1 && greater(read.z, greater(read.y, read.x)) <= kMostSide;
+  return p.recorded != kIndices && p.placement != kFractional && p.z.dilation == 1 && p.y.dilation == 1 &&
+         p.x.dilation == 1 && greater(read.z, greater(read.y, read.x)) <= kMostSide;
 }
 
 // Of the tiles of a staged block: what it reads, what it writes, and positions.
@@ -101,14 +103,17 @@ std::optional<Five> staged_block(const Problem& problem, cpu::Isa isa) {
   const Long lanes = cpu::vector_bytes(isa) / cell;
   const Long window_bytes = pixels_of(read_for(problem, {1, 1, 1, 1, 1})) * lanes * cell;
   Five size = written_shape(problem);
-  size.c = size.c >= cpu::kGroup * lanes && 2 * cpu::kGroup * window_bytes <= cpu::kTileBytes ? cpu::kGroup * lanes : lanes;
+  size.c =
+      size.c >= cpu::kGroup * lanes && 2 * cpu::kGroup * window_bytes <= cpu::kTileBytes ? cpu::kGroup * lanes : lanes;
   const Long room = greater(cpu::kTileBytes, lesser(2 * window_bytes, 8 * cpu::kTileBytes));
   return block_that_fits(problem, size, [&](Five written, Five read) {
     return tile_pixels(problem, written, read) * written.c * cell <= room;
   });
 }
 
-cpu::Isa isa_for_channels(const Problem& problem) { return cpu::isa_within(problem.params.channels * cell_bytes(problem)); }
+cpu::Isa isa_for_channels(const Problem& problem) {
+  return cpu::isa_within(problem.params.channels * cell_bytes(problem));
+}
 
 Long shortest_window(int placement, Axis<Long> axis) {
   const auto real_taps = [&](Long output) {
@@ -245,8 +250,9 @@ void run_winners(const Context& context, const Problem& given) {
   }
   blocks.size.c = is_planar ? clamped<Long>(room, 1, shape.c) : width;
   const double cycles = 0.25 * static_cast<double>(problem.inputs()) + 3 * static_cast<double>(problem.outputs());
-  cpu::run_job(context, is_planar ? cpu::best_isa() : cpu::isa_within(width * cell), WinnersJob{problem, blocks, width, needs_no_tile(problem, width)},
-               Problem::volume(blocks.counts()), cycles, pixels_of(blocks.size) * width * cell);
+  cpu::run_job(context, is_planar ? cpu::best_isa() : cpu::isa_within(width * cell),
+               WinnersJob{problem, blocks, width, needs_no_tile(problem, width)}, Problem::volume(blocks.counts()),
+               cycles, pixels_of(blocks.size) * width * cell);
 }
 
 }  // namespace millpond::pool::tuned

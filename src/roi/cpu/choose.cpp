@@ -17,7 +17,8 @@ constexpr Rule<Problem> rule(const char* kernel, bool (*wins)(const Problem&), c
 
 constexpr auto kStaged = rule<Lanes::kStaged>("staged", tuned::repays_staging, "a tile holds vectors of channels");
 constexpr auto kStrided = rule<Lanes::kStrided>("strided", always, "a box's channels share its geometry");
-constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>, "handles every valid problem"};
+constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>,
+                                     "handles every valid problem"};
 
 constexpr Rule<Problem> kForward[] = {
     rule<Lanes::kAdjacent>("vectors", always, "vectors lie along the channels"),

@@ -31,7 +31,9 @@ struct Tasks {
   Long most_taps;  // Of a box along one axis.
 
   [[nodiscard]] MP_FN const Map& map() const { return problem->params.maps[level]; }
-  [[nodiscard]] MP_FN Long maps_per_image() const { return is_position_sensitive(problem->params.method) ? bins_per_box(&problem->params) : 1; }
+  [[nodiscard]] MP_FN Long maps_per_image() const {
+    return is_position_sensitive(problem->params.method) ? bins_per_box(&problem->params) : 1;
+  }
   [[nodiscard]] MP_FN Long slabs() const {
     // Adjacent lanes are never padded, so the last slab takes those that would not fill one of their own.
     return lanes == Lanes::kAdjacent ? problem->params.channels / slab : ceil_div(problem->params.channels, slab);

@@ -54,11 +54,13 @@ Plan plan_level(const Problem& problem, int level, Lanes lanes, Long threads) {
   if (problem.backward) {
     constexpr Long kLeastRows = 16;
     const Long rows = lesser<Long>(p.method == kPool ? map.height : kLeastRows, map.height);
-    if (lanes == Lanes::kStrided) tasks.slab = clamped<Long>(cpu::kTileBytes / (rows * map.width * cell) / group, 1, 4) * group;
+    if (lanes == Lanes::kStrided)
+      tasks.slab = clamped<Long>(cpu::kTileBytes / (rows * map.width * cell) / group, 1, 4) * group;
     while (tasks.slab > vector && tasks.slab * rows * map.width * cell > 3 * cpu::kTileBytes) tasks.slab /= 2;
     tasks.slab = lesser(tasks.slab, ceil_div(p.channels, vector) * vector);
     const Long fitting = greater<Long>(3 * cpu::kTileBytes / (tasks.slab * map.width * cell), 1);
-    tasks.parts = greater(ceil_div<Long>(map.height, fitting), lesser<Long>(ceil_div(wanted_tasks, tasks.count()), map.height));
+    tasks.parts =
+        greater(ceil_div<Long>(map.height, fitting), lesser<Long>(ceil_div(wanted_tasks, tasks.count()), map.height));
     tasks.parts = ceil_div<Long>(map.height, tasks.band_rows());
     tile_pixels = tasks.band_rows() * map.width;
   } else if (lanes == Lanes::kStaged) {
@@ -71,20 +73,26 @@ Plan plan_level(const Problem& problem, int level, Lanes lanes, Long threads) {
     if (p.boxes * tasks.count() < wanted_tasks) tasks.slab = lesser(p.channels, group);
     tasks.parts = clamped<Long>(ceil_div(4 * wanted_tasks, tasks.count()), 1, greater<Long>(p.boxes, 1));
   }
-  const Long lists = 2 * (cpu::whole_lines(tasks.most_taps * 2 * cell) + cpu::whole_lines(greater(p.bins_y, p.bins_x) * Long{sizeof(Range<int>)}));
-  return {tasks, isa, lists + 2 * cpu::whole_lines(bins_per_map(problem) * group * cell) + cpu::whole_lines(tile_pixels * tasks.slab * cell)};
+  const Long lists = 2 * (cpu::whole_lines(tasks.most_taps * 2 * cell) +
+                          cpu::whole_lines(greater(p.bins_y, p.bins_x) * Long{sizeof(Range<int>)}));
+  return {tasks, isa,
+          lists + 2 * cpu::whole_lines(bins_per_map(problem) * group * cell) +
+              cpu::whole_lines(tile_pixels * tasks.slab * cell)};
 }
 
 template <class T>
 void run_levels(const Context& context, const Problem& problem, Lanes lanes) {
   const Params& p = problem.params;
-  double cycles = (2 + rough_taps(problem) / (lanes == Lanes::kStrided ? 1 : 8)) * static_cast<double>(problem.outputs()) + 200.0 * p.boxes * problem.bins() / bins_per_map(problem);
+  double cycles =
+      (2 + rough_taps(problem) / (lanes == Lanes::kStrided ? 1 : 8)) * static_cast<double>(problem.outputs()) +
+      200.0 * p.boxes * problem.bins() / bins_per_map(problem);
   // A backward pass writes the maps; going forward, large boxes may read as much.
   cycles += static_cast<double>(problem.map_elements(0)) / 4;
   std::array<Plan, kMostLevels> plans{};
   Long scratch_bytes = 0;
   for (int level = 0; level < p.levels; ++level) {
-    const bool is_left_out = lanes == Lanes::kStaged && !problem.backward && p.levels > 1 && !level_repays_staging(problem, level);
+    const bool is_left_out =
+        lanes == Lanes::kStaged && !problem.backward && p.levels > 1 && !level_repays_staging(problem, level);
     plans[level] = plan_level(problem, level, is_left_out ? Lanes::kStrided : lanes, cpu::threads_for(cycles));
     scratch_bytes = greater(scratch_bytes, plans[level].scratch_bytes);
   }
@@ -119,10 +127,13 @@ bool lanes_apply(const Problem& problem, Lanes lanes) {
   const Long vector_bytes = lanes == Lanes::kStrided ? cell : cpu::vector_bytes(cpu::isa_within(p.channels * cell));
   for (int level = 0; level < p.levels; ++level) {
     const Map& map = p.maps[level];
-    if (map.height * map.y + map.width * map.x >= kMaxInt || most_taps(p, map) * 4 * cell > kMostTileBytes) return false;
+    if (map.height * map.y + map.width * map.x >= kMaxInt || most_taps(p, map) * 4 * cell > kMostTileBytes)
+      return false;
     const Long least_pixels = problem.backward ? map.width : lanes == Lanes::kStaged ? problem.pixels(level) : 0;
     if (least_pixels * vector_bytes > kMostTileBytes) return false;
-    if (lanes == Lanes::kAdjacent && (map.c != 1 || is_position_sensitive(p.method) || p.channels * cell < vector_bytes)) return false;
+    if (lanes == Lanes::kAdjacent &&
+        (map.c != 1 || is_position_sensitive(p.method) || p.channels * cell < vector_bytes))
+      return false;
   }
   return true;
 }

@@ -117,9 +117,7 @@ template <class T>
 void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   cuda::Launcher launcher(context);
-  BoxesByImage<T> grouped;
-  carve_workspace(context, [&](Carver& carver) { grouped.template carve<cuda::Launcher>(carver, p); });
-  grouped.fill(launcher, problem);
+  const BoxesByImage<T> grouped = group_boxes<T>(launcher, problem, [](Carver&) {});
   const Long rows = band_rows(problem);
   const Long pixels = rows * p.maps[0].width;
   const Bands<T> bands{typed<T>(problem.pooled),

@@ -110,9 +110,7 @@ template <class T>
 void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   cuda::Launcher launcher(context);
-  BoxesByImage<T> grouped;
-  carve_workspace(context, [&](Carver& carver) { grouped.template carve<cuda::Launcher>(carver, p); });
-  grouped.fill(launcher, problem);
+  const BoxesByImage<T> grouped = group_boxes<T>(launcher, problem, [](Carver&) {});
   const Long plane_bytes = problem.pixels(0) * sizeof(T);
   int channels = 1;
   while (channels < 16 && 2 * channels * plane_bytes <= kPlanesBytes) channels *= 2;

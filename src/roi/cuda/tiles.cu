@@ -265,14 +265,10 @@ void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   Tiling<T> tiling{};
   const Long blocks = lay_out(problem, tiling);
-  BoxesByImage<T> grouped;
   T* gradients = nullptr;
-  carve_workspace(context, [&](Carver& carver) {
-    grouped.template carve<cuda::Launcher>(carver, p);
-    gradients = carver.take<T>(p.boxes * problem.bins() * tiling.padded);
-  });
   cuda::Launcher launcher(context);
-  grouped.fill(launcher, problem);
+  const BoxesByImage<T> grouped = group_boxes<T>(
+      launcher, problem, [&](Carver& carver) { gradients = carver.take<T>(p.boxes * problem.bins() * tiling.padded); });
   launch_repack<T>(context, {p.boxes, p.channels, p.bins_y, p.bins_x}, {p.k, p.c, p.y, p.x}, typed<T>(problem.pooled),
                    gradients);
   tiling.gradients = gradients;

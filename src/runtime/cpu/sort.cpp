@@ -15,7 +15,8 @@ struct Passes {
   int count, digit_bits;
 
   explicit Passes(const SortJob& job) : stretches(threads_for(6 * static_cast<double>(job.count))) {
-    // Each digit is a stream of writes. A short sort stays in the cache, and can afford as many as repay their counters.
+    // Each digit is a stream of writes. A short sort stays in the cache, and can afford as many as repay their
+    // counters.
     constexpr Long kCachedCount = 1 << 18;
     const int affordable = 63 - __builtin_clzl(static_cast<unsigned long>(job.count / stretches) | 1);
     count = ceil_div(job.key_bits(), clamped(affordable, 6, job.count <= kCachedCount ? 16 : 11));
@@ -49,12 +50,15 @@ void Launcher::sort(const SortJob& job) const {
   std::pair from{job.keys, job.numbers};
   std::pair to{job.sorted_keys, job.order};
   for (int pass = 0; pass < passes.count && !is_sorted; ++pass, std::swap(from, to)) {
-    const auto digit = [shift = pass * passes.digit_bits, mask = digits - 1](unsigned key) { return key >> shift & mask; };
+    const auto digit = [shift = pass * passes.digit_bits, mask = digits - 1](unsigned key) {
+      return key >> shift & mask;
+    };
     for_each_stretch(context_, job.count, passes.stretches, [=](Long stretch, Long begin, Long end) {
       unsigned* counts = counters + stretch * digits;
       std::fill_n(counts, digits, 0);
       const unsigned* key = from.first + begin;
-      update_in_batches(end - begin, [&] { return digit(*key++); }, [&](Long value) { ++counts[value]; });
+      update_in_batches(
+          end - begin, [&] { return digit(*key++); }, [&](Long value) { ++counts[value]; });
     });
     for (Long value = 0, total = 0; value < digits; ++value) {
       for (Long at = value; at < passes.stretches * digits; at += digits) total += std::exchange(counters[at], total);
@@ -62,10 +66,12 @@ void Launcher::sort(const SortJob& job) const {
     for_each_stretch(context_, job.count, passes.stretches, [=](Long stretch, Long begin, Long end) {
       unsigned* next = counters + stretch * digits;
       const unsigned* key = from.first + begin;
-      update_in_batches(end - begin, [&] { return next[digit(*key++)]++; }, [&](unsigned place) {
-        to.first[place] = from.first[begin];
-        to.second[place] = from.second[begin++];
-      });
+      update_in_batches(
+          end - begin, [&] { return next[digit(*key++)]++; },
+          [&](unsigned place) {
+            to.first[place] = from.first[begin];
+            to.second[place] = from.second[begin++];
+          });
     });
   }
   if (from.first == job.sorted_keys) return;

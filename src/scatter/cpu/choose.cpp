@@ -15,7 +15,8 @@ bool fills_its_targets(const Problem& problem) {
   return is_narrow && (p.slots <= 2 * p.entries || table_needs_no_memory(problem));
 }
 
-constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>, "handles every valid problem"};
+constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>,
+                                     "handles every valid problem"};
 
 constexpr Rule<Problem> kReduce[] = {
     {"table", table_applies, fills_its_targets, run_table, "narrow rows do not repay a sort"},

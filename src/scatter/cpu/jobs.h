@@ -44,12 +44,14 @@ enum class Cell {
 };
 
 struct TableJob {
-  // Entries are [before, along, after], where `along` is the index's own axis. Those that differ in `before`, `after` or
-  // `outer` never share a target; each part of `along` has a copy of the table.
+  // Entries are [before, along, after], where `along` is the index's own axis. Those that differ in `before`, `after`
+  // or `outer` never share a target; each part of `along` has a copy of the table.
   struct Cut {
     Long length, parts;
 
-    [[nodiscard]] MP_FN Range<Long> part(Long number) const { return {length * number / parts, length * (number + 1) / parts}; }
+    [[nodiscard]] MP_FN Range<Long> part(Long number) const {
+      return {length * number / parts, length * (number + 1) / parts};
+    }
   };
   enum class Phase { kClear, kAdd, kConclude };
 

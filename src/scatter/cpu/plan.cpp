@@ -24,7 +24,8 @@ double cycles_for_rows(const Problem& problem, Long rows) {
 void fill_keys(cpu::Launcher& launcher, const Problem& problem, unsigned* keys, unsigned* numbers) {
   const Long entries = problem.params.entries;
   cpu::Workers(2 * static_cast<double>(entries))
-      .run(launcher.context(), cpu::best_isa(), KeysJob{&problem, keys, numbers, launcher.faults()}, ceil_div(entries, kKeyBlock));
+      .run(launcher.context(), cpu::best_isa(), KeysJob{&problem, keys, numbers, launcher.faults()},
+           ceil_div(entries, kKeyBlock));
   launcher.raise_faults();
 }
 
@@ -37,8 +38,10 @@ void sort_entries(cpu::Launcher& launcher, const Problem& problem, const SortJob
 void run_groups(const Context& context, const Problem& problem, SortedJob job) {
   constexpr double kCyclesPerTask = 20e3;
   const Params& p = job.params;
-  const double cycles = cycles_for_rows(problem, p.entries) + (p.in_place != 0 && p.has_record == 0 ? 0 : static_cast<double>(target_count(&p)) / 2);
-  job.stretches = static_cast<Long>(clamped<double>(cycles / kCyclesPerTask / static_cast<double>(p.outer), 1, 1 << 16));
+  const double cycles = cycles_for_rows(problem, p.entries) +
+                        (p.in_place != 0 && p.has_record == 0 ? 0 : static_cast<double>(target_count(&p)) / 2);
+  job.stretches =
+      static_cast<Long>(clamped<double>(cycles / kCyclesPerTask / static_cast<double>(p.outer), 1, 1 << 16));
   cpu::Workers(cycles).run(context, isa_for_rows(problem), job, p.outer * job.stretches);
 }
 
@@ -47,7 +50,8 @@ Cell cell_for(const Problem& problem) {
   if (shares_ties(p.options.reduce)) return Cell::kExtreme;
   if (p.options.reduce == kMean || p.options.include_self == 0) return Cell::kCountedSum;
   // Where most targets get one term or none, a table would cost more than the sum. 16 bits must round only once.
-  const bool is_sparse = p.slots > p.entries && problem.dtype == wide_dtype(problem.dtype) && p.out.row == p.inner * p.out.inner;
+  const bool is_sparse =
+      p.slots > p.entries && problem.dtype == wide_dtype(problem.dtype) && p.out.row == p.inner * p.out.inner;
   return is_sparse && p.entries <= 1 << 21 ? Cell::kOutput : Cell::kSum;
 }
 
@@ -60,8 +64,10 @@ Long bytes_of(Cell cell, DType dtype) {
 
 bool rows_hold_vectors(const Problem& problem) {
   const Params& p = problem.params;
-  const bool are_adjacent = problem.operation == Operation::kReduce ? p.src.inner == 1 && p.out.inner == 1 : p.result.inner == 1;
-  return are_adjacent && row_cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline) && has_vector_kernels(problem);
+  const bool are_adjacent =
+      problem.operation == Operation::kReduce ? p.src.inner == 1 && p.out.inner == 1 : p.result.inner == 1;
+  return are_adjacent && row_cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline) &&
+         has_vector_kernels(problem);
 }
 
 void run_plan(const Context& context, const Problem& problem) {
@@ -69,7 +75,9 @@ void run_plan(const Context& context, const Problem& problem) {
   sort_entries(launcher, problem, carve_plan(launcher, problem));
 }
 
-bool sorted_applies(const Problem& problem) { return has_vector_kernels(problem) && problem.params.options.reduce != kLogSumExp; }
+bool sorted_applies(const Problem& problem) {
+  return has_vector_kernels(problem) && problem.params.options.reduce != kLogSumExp;
+}
 
 void run_sorted(const Context& context, const Problem& given) {
   constexpr int kChunkBits = 8;
@@ -89,7 +97,8 @@ void run_sorted(const Context& context, const Problem& given) {
     job.order = p.has_plan != 0 ? problem.plan + p.entries : sort.order;
     for (p.level = 1; p.level <= p.levels; ++p.level) {
       const Long chunks = chunks_at(&p, p.level);
-      cpu::Workers(cycles_for_rows(problem, chunks << kChunkBits)).run(context, isa_for_rows(problem), job, p.outer * chunks);
+      cpu::Workers(cycles_for_rows(problem, chunks << kChunkBits))
+          .run(context, isa_for_rows(problem), job, p.outer * chunks);
     }
     p.level = 0;
     run_groups(context, problem, job);
@@ -98,7 +107,8 @@ void run_sorted(const Context& context, const Problem& given) {
 
 bool table_applies(const Problem& problem) {
   const Params& p = problem.params;
-  return p.has_plan == 0 && p.entries > 0 && p.slots > 0 && (is_additive(p.options.reduce) || shares_ties(p.options.reduce));
+  return p.has_plan == 0 && p.entries > 0 && p.slots > 0 &&
+         (is_additive(p.options.reduce) || shares_ties(p.options.reduce));
 }
 
 bool table_needs_no_memory(const Problem& problem) { return cell_for(problem) == Cell::kOutput; }
@@ -112,9 +122,17 @@ void run_table(const Context& context, const Problem& given) {
   const Params& p = given.params;
   const Long members = p.entries * given.lanes();
   const double cycles = 4 * static_cast<double>(members);
-  TableJob job{nullptr, cell_for(given), {p.entries / p.options.dim_length / p.options.entry_step, 1}, {p.options.dim_length, 1}, {p.options.entry_step, 1}, nullptr, nullptr, TableJob::Phase::kClear};
+  TableJob job{nullptr,
+               cell_for(given),
+               {p.entries / p.options.dim_length / p.options.entry_step, 1},
+               {p.options.dim_length, 1},
+               {p.options.entry_step, 1},
+               nullptr,
+               nullptr,
+               TableJob::Phase::kClear};
   const Long apart = p.outer * job.before.length * greater<Long>(job.after.length / kLeastColumns, 1);
-  const Long copies = lesser(lesser(p.entries / (kMembersPerCell * p.slots), members / kLeastMembers), cpu::kEnoughTasks / apart);
+  const Long copies =
+      lesser(lesser(p.entries / (kMembersPerCell * p.slots), members / kLeastMembers), cpu::kEnoughTasks / apart);
   job.along.parts = clamped<Long>(copies, 1, job.along.length);
   const Long wanted = ceil_div(cpu::threads_for(cycles), p.outer * job.along.parts);
   job.before.parts = lesser(job.before.length, 8 * wanted);
@@ -122,7 +140,9 @@ void run_table(const Context& context, const Problem& given) {
 
   cpu::Launcher launcher(context);
   const Long targets = target_count(&p);
-  const auto carve = [&](Carver& carver) { job.tables = carver.take<char>(job.along.parts * targets * bytes_of(job.cell, given.dtype)); };
+  const auto carve = [&](Carver& carver) {
+    job.tables = carver.take<char>(job.along.parts * targets * bytes_of(job.cell, given.dtype));
+  };
   run_staged(launcher, given, carve, [&](const Problem& problem) {
     job.problem = &problem;
     job.faults = launcher.faults();
@@ -152,8 +172,10 @@ void run_spread(const Context& context, const Problem& given) {
   cpu::Launcher launcher(context);
   run_staged(launcher, given, [&](const Problem& problem) {
     const Params& p = problem.params;
-    const SpreadJob job{&problem, clamped<Long>(kElementsPerTask / p.inner, 1, kKeyBlock), rows_hold_vectors(problem), launcher.faults()};
-    cpu::Workers(cycles_for_rows(problem, p.entries)).run(context, isa_for_rows(problem), job, p.outer * ceil_div(p.entries, job.block));
+    const SpreadJob job{&problem, clamped<Long>(kElementsPerTask / p.inner, 1, kKeyBlock), rows_hold_vectors(problem),
+                        launcher.faults()};
+    cpu::Workers(cycles_for_rows(problem, p.entries))
+        .run(context, isa_for_rows(problem), job, p.outer * ceil_div(p.entries, job.block));
     launcher.raise_faults();
   });
 }

@@ -160,11 +160,9 @@ bool scan_applies(const Problem& problem) {
 
 void run_scan(const Context& context, const Problem& given) {
   cuda::Launcher launcher(context);
-  run_staged(
-      launcher, given, [&](const Problem& problem) {
-        with_float_rows(problem,
-                        [&](auto element, auto lanes) { launch<decltype(element), lanes()>(context, problem); });
-      });
+  run_staged(launcher, given, [&](const Problem& problem) {
+    with_float_rows(problem, [&](auto element, auto lanes) { launch<decltype(element), lanes()>(context, problem); });
+  });
 }
 
 }  // namespace millpond::scatter

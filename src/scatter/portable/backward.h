@@ -36,7 +36,8 @@ MP_FN void scatter_src_gradient(In grad_out, In src, In out, Narrow index32, Bro
   const Entry entry = entry_at(index32, index64, plan, faults, p, at.row);
   const Three target = {at.outer, entry.slot, at.inner};
   at.row = entry.number;
-  grad_src[offset_of(at, p->result)] = entry.slot < p->slots ? src_gradient<T>(grad_out, src, out, tallies, factors, p, at, target) : narrow<T>(0);
+  grad_src[offset_of(at, p->result)] =
+      entry.slot < p->slots ? src_gradient<T>(grad_out, src, out, tallies, factors, p, at, target) : narrow<T>(0);
 }
 
 template <class T, class In, class Tallies, class Factors, class Out, class P>

@@ -7,7 +7,13 @@
 namespace millpond::pool::tuned {
 
 MP_FN simd::Block block_of(const void* data, DType dtype, Five strides, Five first, Five size) {
-  return {data, dtype, offset_of(first, strides), {size.c, strides.c}, {size.z, strides.z}, {size.y, strides.y}, {size.x, strides.x}};
+  return {data,
+          dtype,
+          offset_of(first, strides),
+          {size.c, strides.c},
+          {size.z, strides.z},
+          {size.y, strides.y},
+          {size.x, strides.x}};
 }
 
 }  // namespace millpond::pool::tuned

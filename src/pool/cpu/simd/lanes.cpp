@@ -47,11 +47,13 @@ struct Pixel {
 template <int kCount, class T>
 MP_FN void prefetch_after(const T* taps) {
   constexpr int kAhead = 1024;
-  for (int byte = 0; byte < kCount * int{sizeof(T)}; byte += cpu::kCacheLine) __builtin_prefetch(reinterpret_cast<const char*>(taps) + kAhead + byte, 0, 2);
+  for (int byte = 0; byte < kCount * int{sizeof(T)}; byte += cpu::kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const char*>(taps) + kAhead + byte, 0, 2);
 }
 
 template <int U, bool kTracks, class T, int N = kLanes<Wide<T>>>
-MP_FN void find_largest(const Pixel<T>& pixel, Long lane, int none, Vec<Wide<T>, N> (&best)[U], Vec<Rank<T>, N> (&winners)[U]) {
+MP_FN void find_largest(const Pixel<T>& pixel, Long lane, int none, Vec<Wide<T>, N> (&best)[U],
+                        Vec<Rank<T>, N> (&winners)[U]) {
   const bool is_empty = pixel.z.count == 0 || pixel.y.count == 0 || pixel.x.count == 0;
   const Rank<T> first = is_empty ? none : pixel.z.first + pixel.y.first + pixel.x.first;
   take_largest<U, N, kTracks>(best, winners, first, [&](auto offer) MP_INLINED {
@@ -111,14 +113,17 @@ MP_FN void add_winnings(const Pixel<T>& pixel, Long lane, const Byte* places, in
 template <int N, class T, class V, int U>
 MP_FN void store_positions(const Buffers<T>& buffers, Long offset, const V (&winners)[U]) {
   const Long stride = buffers.position_strides.c;
-  if (buffers.position_dtype == DType::kUInt8) return store_group<N>(static_cast<Byte*>(buffers.positions) + offset, stride, winners);
-  if (buffers.position_dtype == DType::kInt32) return store_group<N>(static_cast<int*>(buffers.positions) + offset, 1, winners);
+  if (buffers.position_dtype == DType::kUInt8)
+    return store_group<N>(static_cast<Byte*>(buffers.positions) + offset, stride, winners);
+  if (buffers.position_dtype == DType::kInt32)
+    return store_group<N>(static_cast<int*>(buffers.positions) + offset, 1, winners);
   store_group<N>(static_cast<Long*>(buffers.positions) + offset, stride, winners);
 }
 
 // `tables` and `buffers` are copies, which no store can alias.
 template <Kind kKind, class T>
-__attribute__((noinline)) void pool_pixels(const Params& p, const Tables<Wide<T>> tables, Five size, const Buffers<T> buffers) {
+__attribute__((noinline)) void pool_pixels(const Params& p, const Tables<Wide<T>> tables, Five size,
+                                           const Buffers<T> buffers) {
   using W = Wide<T>;
   constexpr int N = kLanes<W>;
   const W fixed = p.divisor.fixed != 0 ? static_cast<W>(p.divisor.fixed) : 1;
@@ -187,9 +192,9 @@ void pool_directly(const Problem& problem, const Tables<Wide<T>>& tables, const 
   const Five written = backward ? p.input : p.output;
   const Long position = offset_of(backward ? at.first_read : at.first, p.positions) * (p.recorded == kPlaces ? 1 : 8);
   pool_block<T>(problem, tables, at.size,
-                      {static_cast<const T*>(problem.source) + offset_of(at.first_read, backward ? p.output : p.input),
-                       static_cast<T*>(problem.result) + offset_of(at.first, written), written,
-                       static_cast<char*>(problem.positions) + position, position_dtype(p), p.positions});
+                {static_cast<const T*>(problem.source) + offset_of(at.first_read, backward ? p.output : p.input),
+                 static_cast<T*>(problem.result) + offset_of(at.first, written), written,
+                 static_cast<char*>(problem.positions) + position, position_dtype(p), p.positions});
 }
 
 template <class W>
@@ -201,10 +206,12 @@ void pool_through_tiles(const LanesJob& job, const Tables<W>& tables, const Exte
   W* source = take<W>(scratch, pixels_of(job.most_read) * width);
   W* results = take<W>(scratch, pixels_of(job.blocks.size) * width);
   auto* positions = reinterpret_cast<Rank<W>*>(scratch);
-  load_tile(block_of(problem.source, problem.dtype, backward ? p.output : p.input, at.first_read, at.size_read), source, width);
+  load_tile(block_of(problem.source, problem.dtype, backward ? p.output : p.input, at.first_read, at.size_read), source,
+            width);
   const Five size = {1, ceil_div<Long>(at.size.c, kLanes<W>) * kLanes<W>, at.size.z, at.size.y, at.size.x};
   const Five strides = {0, 1, size.y * size.x * width, size.x * width, width};
-  pool_block<W>(problem, tables, size, {source, results, strides, positions, sizeof(W) == 4 ? DType::kInt32 : DType::kInt64, strides});
+  pool_block<W>(problem, tables, size,
+                {source, results, strides, positions, sizeof(W) == 4 ? DType::kInt32 : DType::kInt64, strides});
   store_tile(results, width, block_of(problem.result, problem.dtype, backward ? p.input : p.output, at.first, at.size));
   if (p.recorded != kNoPositions) {
     store_tile(positions, width, block_of(problem.positions, position_dtype(p), p.positions, at.first, at.size));
@@ -217,7 +224,8 @@ void pool_blocks(const LanesJob& job, Range<Long> tasks, char* scratch) {
   const Params& p = problem.params;
   const Five most = job.blocks.size;
   const Five gradients = problem.writes_input_side() ? job.most_read : Five{};
-  Tables<Wide<T>> tables{{scratch, most.z, gradients.z}, {scratch, most.y, gradients.y}, {scratch, most.x, gradients.x}};
+  Tables<Wide<T>> tables{
+      {scratch, most.z, gradients.z}, {scratch, most.y, gradients.y}, {scratch, most.x, gradients.x}};
   const Five strides = problem.writes_input_side() ? p.output : p.input;
   const Long row_unit = p.recorded == kPlaces ? p.x.taps : p.recorded == kIndices ? p.x.length : 0;
   const Long slice_unit = row_unit * (p.recorded == kPlaces ? p.y.taps : p.y.length);
@@ -226,9 +234,12 @@ void pool_blocks(const LanesJob& job, Range<Long> tasks, char* scratch) {
     const Five size = job.blocks.size_from(first);
     Five read = size;
     read.x = tables.x.cover(problem, p.x, {first.x, first.x + size.x}, job.is_staged ? most.c : strides.x, 1);
-    read.y = tables.y.cover(problem, p.y, {first.y, first.y + size.y}, job.is_staged ? read.x * most.c : strides.y, row_unit);
-    read.z = tables.z.cover(problem, p.z, {first.z, first.z + size.z}, job.is_staged ? read.y * read.x * most.c : strides.z, slice_unit);
-    const Extents at = {first, size, {first.n, first.c, tables.z.read.begin, tables.y.read.begin, tables.x.read.begin}, read};
+    read.y = tables.y.cover(problem, p.y, {first.y, first.y + size.y}, job.is_staged ? read.x * most.c : strides.y,
+                            row_unit);
+    read.z = tables.z.cover(problem, p.z, {first.z, first.z + size.z},
+                            job.is_staged ? read.y * read.x * most.c : strides.z, slice_unit);
+    const Extents at = {
+        first, size, {first.n, first.c, tables.z.read.begin, tables.y.read.begin, tables.x.read.begin}, read};
     job.is_staged ? pool_through_tiles(job, tables, at, scratch) : pool_directly<T>(problem, tables, at);
   }
 }

@@ -131,7 +131,8 @@ MP_FN void fill(const Runs<T>& runs, Wide<T> value) {
   T rounded[N];
   store<N>(rounded, splat<N>(value));
   runs.for_each([&](T* run, Long /*number*/) MP_INLINED {
-    for (Long at = 0; at < runs.x.length; at += N) __builtin_memcpy(run + lesser(at, runs.x.length - N), rounded, sizeof rounded);
+    for (Long at = 0; at < runs.x.length; at += N)
+      __builtin_memcpy(run + lesser(at, runs.x.length - N), rounded, sizeof rounded);
   });
 }
 

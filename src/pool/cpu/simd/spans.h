@@ -19,7 +19,9 @@ struct Spans {
   Long first = -1;      // The written coordinate that the table starts at.
 
   Spans(char*& scratch, Long written, Long gradients)
-      : spans(simd::take<Span>(scratch, written)), weights(simd::take<W>(scratch, gradients)), origins(reinterpret_cast<int*>(weights)) {}
+      : spans(simd::take<Span>(scratch, written)),
+        weights(simd::take<W>(scratch, gradients)),
+        origins(reinterpret_cast<int*>(weights)) {}
 
   // `unit` is what a tap, or for an index a coordinate, counts for in a position. Returns the length that is read.
   Long cover(const Problem& problem, Axis<Long> axis, Range<Long> written, Long source_stride, Long unit) {
@@ -27,14 +29,18 @@ struct Spans {
       first = written.begin;
       stride = source_stride;
       step = stride * lesser(axis.dilation, axis.length);
-      number_step = static_cast<int>(problem.params.recorded == kPlaces ? unit : unit * lesser(axis.dilation, axis.length));
-      problem.writes_input_side() ? list_outputs(problem.params, axis, written, unit) : list_taps(problem.params, axis, written, unit);
+      number_step =
+          static_cast<int>(problem.params.recorded == kPlaces ? unit : unit * lesser(axis.dilation, axis.length));
+      problem.writes_input_side() ? list_outputs(problem.params, axis, written, unit)
+                                  : list_taps(problem.params, axis, written, unit);
     }
     return read.end - read.begin;
   }
 
  private:
-  static Long counted(const Params& p, Window<Long> window) { return p.divisor.fixed != 0 ? 1 : counted_taps(p.divisor, window); }
+  static Long counted(const Params& p, Window<Long> window) {
+    return p.divisor.fixed != 0 ? 1 : counted_taps(p.divisor, window);
+  }
 
   void list_taps(const Params& p, Axis<Long> axis, Range<Long> outputs, Long unit) {
     const Long last = window_at(p.placement, axis, outputs.end - 1).origin + (axis.taps - 1) * axis.dilation;
@@ -64,7 +70,8 @@ struct Spans {
     for (Long input = inputs.begin; input < inputs.end; ++input) {
       const Range<Long> near = outputs_near(p.placement, axis, input);
       const Long from = lesser(near.begin, read.end) - read.begin;
-      spans[input - first] = {from * stride, static_cast<int>(greater<Long>(near.end - near.begin, 0)), static_cast<int>(from), 1};
+      spans[input - first] = {from * stride, static_cast<int>(greater<Long>(near.end - near.begin, 0)),
+                              static_cast<int>(from), 1};
     }
   }
 };

@@ -24,24 +24,27 @@ struct Sums {
 template <class T, class Position, class Cell>
 MP_FN void add_run(Sums<Cell> sums, const T* gradients, Long gradient_step, const Position* positions,
                    Long position_step, Long count, Unsigned base, Unsigned base_step) {
-  update_in_batches(count, [&] () MP_INLINED {
-    const Unsigned offset = sizeof(Position) == 1 ? sums.by_place[*positions] : *positions * sums.width;
-    Cell* cell = base + offset < sums.count ? sums.cells + (base + offset) : sums.elsewhere;
-    positions += position_step, base += base_step;
-    return cell;
-  }, [&](Cell* cell) MP_INLINED {
-    store<1>(cell, load<1>(cell) + load<1>(gradients));
-    gradients += gradient_step;
-  });
+  update_in_batches(
+      count,
+      [&]() MP_INLINED {
+        const Unsigned offset = sizeof(Position) == 1 ? sums.by_place[*positions] : *positions * sums.width;
+        Cell* cell = base + offset < sums.count ? sums.cells + (base + offset) : sums.elsewhere;
+        positions += position_step, base += base_step;
+        return cell;
+      },
+      [&](Cell* cell) MP_INLINED {
+        store<1>(cell, load<1>(cell) + load<1>(gradients));
+        gradients += gradient_step;
+      });
 }
 
 template <class T, class Position, class Cell>
-void sum_block(const Params& p, const T* gradients, const Position* positions, Five first, Five size, Neighbours near, Sums<Cell> sums) {
+void sum_block(const Params& p, const T* gradients, const Position* positions, Five first, Five size, Neighbours near,
+               Sums<Cell> sums) {
   __builtin_memset(sums.cells, 0, sums.count * sizeof(Cell));
   constexpr bool kHasOrigins = sizeof(Position) == 1;
-  const auto origin = [&](Axis<Long> axis, Long output) MP_INLINED {
-    return kHasOrigins ? window_at(p.placement, axis, output).origin : 0;
-  };
+  const auto origin = [&](Axis<Long> axis, Long output)
+                          MP_INLINED { return kHasOrigins ? window_at(p.placement, axis, output).origin : 0; };
   const bool runs_along_row = size.c == 1 && (!kHasOrigins || p.placement == kSliding);
   for (Long z = near.z.begin; z < near.z.end; ++z) {
     for (Long y = near.y.begin; y < near.y.end; ++y) {
@@ -83,8 +86,10 @@ void sum_blocks(const WinnersJob& job, Range<Long> tasks, char* scratch) {
     const Neighbours near = {{low.z.begin, high.z.end}, {low.y.begin, high.y.end}, {low.x.begin, high.x.end}};
     const auto sum_in = [&](auto* cells) {
       std::remove_pointer_t<decltype(cells)> elsewhere{};
-      sum_block(p, static_cast<const T*>(problem.source), static_cast<const Position*>(problem.positions), first, size, near,
-                Sums<decltype(elsewhere)>{cells, &elsewhere, Unsigned(pixels_of(size) * job.width), Unsigned(job.width), by_place});
+      sum_block(p, static_cast<const T*>(problem.source), static_cast<const Position*>(problem.positions), first, size,
+                near,
+                Sums<decltype(elsewhere)>{cells, &elsewhere, Unsigned(pixels_of(size) * job.width), Unsigned(job.width),
+                                          by_place});
     };
     const Long end = first.c + size.c;
     for (size.c = lesser(size.c, job.width); first.c < end; first.c += size.c) {
@@ -92,7 +97,8 @@ void sum_blocks(const WinnersJob& job, Range<Long> tasks, char* scratch) {
         sum_in(static_cast<T*>(problem.result) + offset_of(first, p.input));
       } else {
         sum_in(reinterpret_cast<W*>(scratch));
-        store_tile(reinterpret_cast<W*>(scratch), job.width, block_of(problem.result, problem.dtype, p.input, first, size));
+        store_tile(reinterpret_cast<W*>(scratch), job.width,
+                   block_of(problem.result, problem.dtype, p.input, first, size));
       }
     }
   }

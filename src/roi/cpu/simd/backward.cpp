@@ -2,8 +2,8 @@
 // Owner:      a task owns a band of rows of a slab of one image's channels, sums it in a tile, and rounds it once.
 // Repeatable: it adds the boxes in row order, and their bins in row-major order, wherever the bands are cut.
 // Cost:       each band that a box meets lists its taps again.
-#include "roi/cpu/simd/box_taps.h"
 #include "roi/portable/backward.h"
+#include "roi/cpu/simd/box_taps.h"
 
 namespace millpond::roi::tuned {
 namespace {
@@ -49,7 +49,8 @@ void spread_bins(const W* gradients, const BoxTaps<W> taps, Range<Long> bin_rows
         for (int row = rows.begin; row < rows.end; ++row) {
           const WeightedTap<W> down = taps.y.taps[row];
           W* cell = first + down.offset + across.offset;
-          for (int u = 0; u < U; ++u, cell += N > 1 ? N : step) store<N>(cell, add_scaled(load<N>(cell), down.weight * across.weight, gradient[u]));
+          for (int u = 0; u<U; ++u, cell += N> 1 ? N : step)
+            store<N>(cell, add_scaled(load<N>(cell), down.weight * across.weight, gradient[u]));
         }
       }
     }
@@ -57,7 +58,8 @@ void spread_bins(const W* gradients, const BoxTaps<W> taps, Range<Long> bin_rows
 }
 
 template <int N, class W>
-void add_box(const Tasks& tasks, const Task& task, const Tile<W>& tile, Long number, const BoxTaps<W>& taps, W* gradients) {
+void add_box(const Tasks& tasks, const Task& task, const Tile<W>& tile, Long number, const BoxTaps<W>& taps,
+             W* gradients) {
   const Problem& problem = *tasks.problem;
   const Box<W>& box = static_cast<const Box<W>*>(tasks.boxes)[number];
   taps.y.list(problem.params, box.y, tasks.map().height, 1);
@@ -87,14 +89,18 @@ void add_winners(const Tasks& tasks, const Task& task, const Tile<W> tile, Long 
   for (Long lane = 0; lane < task.channels; ++lane) {
     W* cells = tile.cells + lane * tile.lane;
     for (Long row = 0; row < rows.length; ++row) {
-      const T* gradient = static_cast<const T*>(tasks.problem->pooled) + number * p.k + (task.first_channel + lane) * p.c + row * rows.stride;
-      update_in_batches(columns.length, [&]() MP_INLINED {
-        const unsigned pixel = static_cast<unsigned>(*winner++) - first;
-        return pixel < pixels ? cells + pixel * tile.x : &elsewhere;
-      }, [&](W* cell) MP_INLINED {
-        *cell += load<1>(gradient);
-        gradient += columns.stride;
-      });
+      const T* gradient = static_cast<const T*>(tasks.problem->pooled) + number * p.k +
+                          (task.first_channel + lane) * p.c + row * rows.stride;
+      update_in_batches(
+          columns.length,
+          [&]() MP_INLINED {
+            const unsigned pixel = static_cast<unsigned>(*winner++) - first;
+            return pixel < pixels ? cells + pixel * tile.x : &elsewhere;
+          },
+          [&](W* cell) MP_INLINED {
+            *cell += load<1>(gradient);
+            gradient += columns.stride;
+          });
     }
   }
 }
@@ -104,7 +110,8 @@ void sum_band(const Tasks& tasks, const Task& task, char* scratch) {
   using W = Wide<T>;
   constexpr int N = kLanes<W>;
   const Map& map = tasks.map();
-  const Range<Long> rows = {task.part * tasks.band_rows(), lesser<Long>((task.part + 1) * tasks.band_rows(), map.height)};
+  const Range<Long> rows = {task.part * tasks.band_rows(),
+                            lesser<Long>((task.part + 1) * tasks.band_rows(), map.height)};
   const Long pixels = (rows.end - rows.begin) * map.width;
   const bool has_vectors = tasks.lanes != Lanes::kStrided;
   const Long lanes = has_vectors ? ceil_div<Long>(task.channels, N) * N : task.channels;
@@ -116,7 +123,9 @@ void sum_band(const Tasks& tasks, const Task& task, char* scratch) {
   const Range<Long> boxes = tasks.boxes_of(task.image);
   for (Long at = boxes.begin; at < boxes.end; ++at) {
     const Long number = tasks.order[at];
-    if (!meets(static_cast<const Box<W>*>(tasks.boxes)[number].rows, rows.begin, static_cast<int>(rows.end - rows.begin))) continue;
+    if (!meets(static_cast<const Box<W>*>(tasks.boxes)[number].rows, rows.begin,
+               static_cast<int>(rows.end - rows.begin)))
+      continue;
     if (tasks.problem->params.method == kPool) {
       add_winners<T>(tasks, task, tile, number);
     } else {
@@ -127,7 +136,8 @@ void sum_band(const Tasks& tasks, const Task& task, char* scratch) {
   Block block = map_block(tasks, task, rows);
   if (has_vectors) return store_tile(tile.cells, width, block);
   block.lanes.length = 1;
-  for (Long lane = 0; lane < lanes; ++lane, block.offset += block.lanes.stride) store_tile(tile.cells + lane * pixels, 1, block);
+  for (Long lane = 0; lane < lanes; ++lane, block.offset += block.lanes.stride)
+    store_tile(tile.cells + lane * pixels, 1, block);
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ struct AxisTaps {
     const int room = taps_per_bin(p.method, axis, p.sampling_ratio, size);
     for (int bin = 0, used = 0; bin < bins; ++bin) {
       const int begin = used;
-      if (p.method != kPool) used += list_taps(p.method, axis, first_bin + bin, size, static_cast<int>(stride), room, taps + used);
+      if (p.method != kPool)
+        used += list_taps(p.method, axis, first_bin + bin, size, static_cast<int>(stride), room, taps + used);
       spans[bin] = p.method == kPool ? rounded_bin(kPool, axis, bin, size) : Range<int>{begin, used};
     }
   }
@@ -33,7 +34,8 @@ struct BoxTaps {
     const Params& p = tasks.problem->params;
     const bool one_bin = is_position_sensitive(p.method);
     const auto along = [&](Long own, int bins) MP_INLINED {
-      return AxisTaps<Real>{static_cast<int>(own), one_bin ? 1 : bins, simd::take<WeightedTap<Real>>(scratch, tasks.most_taps),
+      return AxisTaps<Real>{static_cast<int>(own), one_bin ? 1 : bins,
+                            simd::take<WeightedTap<Real>>(scratch, tasks.most_taps),
                             simd::take<Range<int>>(scratch, bins)};
     };
     y = along(task.own_bin / p.bins_x, p.bins_y);
@@ -45,17 +47,27 @@ struct BoxTaps {
 MP_FN simd::Block map_block(const Tasks& tasks, const Task& task, Range<Long> rows) {
   const Map& map = tasks.map();
   const Long channel = task.first_channel * tasks.maps_per_image() + task.own_bin;
-  return {tasks.problem->maps[tasks.level], tasks.problem->dtype, task.image * map.n + channel * map.c + rows.begin * map.y,
-          {task.channels, tasks.maps_per_image() * map.c}, {1, 0}, {rows.end - rows.begin, map.y}, {map.width, map.x}};
+  return {tasks.problem->maps[tasks.level],
+          tasks.problem->dtype,
+          task.image * map.n + channel * map.c + rows.begin * map.y,
+          {task.channels, tasks.maps_per_image() * map.c},
+          {1, 0},
+          {rows.end - rows.begin, map.y},
+          {map.width, map.x}};
 }
 
 // Some rows of bins, for some channels of one box's output or its gradient.
 template <class Real>
-MP_FN simd::Block bins_block(const Problem& problem, const BoxTaps<Real>& taps, Long box, Range<Long> channels, Range<Long> rows) {
+MP_FN simd::Block bins_block(const Problem& problem, const BoxTaps<Real>& taps, Long box, Range<Long> channels,
+                             Range<Long> rows) {
   const Params& p = problem.params;
-  return {problem.pooled, problem.dtype,
+  return {problem.pooled,
+          problem.dtype,
           box * p.k + channels.begin * p.c + (taps.y.first_bin + rows.begin) * p.y + taps.x.first_bin * p.x,
-          {channels.end - channels.begin, p.c}, {1, 0}, {rows.end - rows.begin, p.y}, {taps.x.bins, p.x}};
+          {channels.end - channels.begin, p.c},
+          {1, 0},
+          {rows.end - rows.begin, p.y},
+          {taps.x.bins, p.x}};
 }
 
 }  // namespace MILLPOND_ISA

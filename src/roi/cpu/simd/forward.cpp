@@ -30,7 +30,8 @@ void average_bins(const T* first, Long step, const BoxTaps<W> taps, W* results) 
         for (int column = columns.begin; column < columns.end; ++column) {
           const WeightedTap<W> across = taps.x.taps[column];
           const T* pixel = first + down.offset + across.offset;
-          for (int u = 0; u < U; ++u) sums[u] = add_scaled(sums[u], down.weight * across.weight, load<N>(pixel + u * (N > 1 ? N : step)));
+          for (int u = 0; u < U; ++u)
+            sums[u] = add_scaled(sums[u], down.weight * across.weight, load<N>(pixel + u * (N > 1 ? N : step)));
         }
       }
       for (int u = 0; u < U; ++u) store<N>(results + u * N, sums[u]);
@@ -47,11 +48,13 @@ void largest_of_bins(const Planes<T> planes, int width, const BoxTaps<W> taps, W
       const bool is_empty = rows.begin >= rows.end || columns.begin >= columns.end;
       Vec<W, N> best[U];
       Vec<Rank<W>, N> winners[U];
-      take_largest<U, N, kTracks>(best, winners, is_empty ? -1 : Rank<W>{rows.begin} * width + columns.begin, [&](auto offer) MP_INLINED {
-        for (Long y = rows.begin; y < rows.end; ++y) {
-          for (Long x = columns.begin; x < columns.end; ++x) offer(planes.first + y * planes.y + x * planes.x, N > 1 ? N : planes.lane, y * width + x);
-        }
-      });
+      take_largest<U, N, kTracks>(
+          best, winners, is_empty ? -1 : Rank<W>{rows.begin} * width + columns.begin, [&](auto offer) MP_INLINED {
+            for (Long y = rows.begin; y < rows.end; ++y) {
+              for (Long x = columns.begin; x < columns.end; ++x)
+                offer(planes.first + y * planes.y + x * planes.x, N > 1 ? N : planes.lane, y * width + x);
+            }
+          });
       for (int u = 0; u < U; ++u) {
         store<N>(results + u * N, is_empty ? Vec<W, N>{} : best[u]);
         if (kTracks) store_bits(positions + u * N, winners[u]);
@@ -86,7 +89,8 @@ void pool_boxes(const Tasks& tasks, const Task& task, Planes<T> planes, Long lan
       } else {
         largest_of_bins<U, N, false>(some, tasks.map().width, taps, results, positions);
       }
-      const Range<Long> channels = {task.first_channel + lane, task.first_channel + lesser(lane + U * N, task.channels)};
+      const Range<Long> channels = {task.first_channel + lane,
+                                    task.first_channel + lesser(lane + U * N, task.channels)};
       Block block = bins_block(problem, taps, number, channels, {0, taps.y.bins});
       store_tile(results, U * N, block);
       if (p.has_winners == 0) return;

@@ -18,10 +18,12 @@ class NanWatch {
  public:
   MP_FN void see(V a, V b) {
 #ifdef __AVX512F__
-    if constexpr (std::is_same_v<V, Vec<float, 16>>) return void(ordered_ = _mm512_mask_cmp_ps_mask(ordered_, a, b, _CMP_ORD_Q));
+    if constexpr (std::is_same_v<V, Vec<float, 16>>)
+      return void(ordered_ = _mm512_mask_cmp_ps_mask(ordered_, a, b, _CMP_ORD_Q));
 #endif
 #ifdef __AVX2__
-    if constexpr (std::is_same_v<V, Vec<float, 8>>) return void(nans_ |= bit_cast<Mask>(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)));
+    if constexpr (std::is_same_v<V, Vec<float, 8>>)
+      return void(nans_ |= bit_cast<Mask>(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)));
 #endif
     nans_ |= (a != a) | (b != b);  // NOLINT(misc-redundant-expression)
   }

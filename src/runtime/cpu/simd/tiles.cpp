@@ -91,8 +91,10 @@ void move_row(T* tensor, Extent lanes, Extent pixels, Cell* tile, Long width) {
   constexpr int N = kLanes<Cell>;
   if (pixels.stride == 1 && pixels.length >= N && width % N == 0) {
     for (Long first = 0; first < lanes.length; first += N) {
-      const auto move_some = first + N <= lanes.length ? move_planes<kIn, true, T, Cell> : move_planes<kIn, false, T, Cell>;
-      move_some(tensor + first * lanes.stride, {lanes.length - first, lanes.stride}, pixels.length, tile + first, width);
+      const auto move_some =
+          first + N <= lanes.length ? move_planes<kIn, true, T, Cell> : move_planes<kIn, false, T, Cell>;
+      move_some(tensor + first * lanes.stride, {lanes.length - first, lanes.stride}, pixels.length, tile + first,
+                width);
     }
     return;
   }

@@ -90,7 +90,8 @@ MP_FN Vec<unsigned, N> load_high(const void* from) {
 #ifdef __AVX512F__
   if constexpr (N == 16) {
     const auto sources = bit_cast<__m512i>(lane_numbers<unsigned, N>() << 16);
-    return bit_cast<Words>(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, sources, _mm512_castsi256_si512(load_bits<__m256i>(from))));
+    return bit_cast<Words>(
+        _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, sources, _mm512_castsi256_si512(load_bits<__m256i>(from))));
   }
 #endif
 #ifdef __AVX2__
@@ -173,7 +174,8 @@ MP_FN Vec<E, N> load_bytes(const Byte* from) {
   if constexpr (N == 16) return bit_cast<Vec<E, N>>(_mm512_maskz_cvtepu8_epi32(0xffff, load_bits<__m128i>(from)));
 #endif
 #ifdef __AVX2__
-  if constexpr (sizeof(E) == 4 && N == 8) return bit_cast<Vec<E, N>>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_bits<Long>(from))));
+  if constexpr (sizeof(E) == 4 && N == 8)
+    return bit_cast<Vec<E, N>>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_bits<Long>(from))));
 #endif
   return convert<E, N>(load_bits<Vec<Byte, N>>(from));
 }
@@ -266,8 +268,8 @@ MP_FN unsigned lanes_equal_to(V values, E wanted) {
 using cpu::kGroup;
 using cpu::update_in_batches;
 
-// Covers `count` lanes, at least N, by `visit(vectors, first)`, where `vectors` is an integral constant. If they are not
-// whole vectors, the last one overlaps the one before.
+// Covers `count` lanes, at least N, by `visit(vectors, first)`, where `vectors` is an integral constant. If they are
+// not whole vectors, the last one overlaps the one before.
 template <int N, class Visit>
 MP_FN void for_each_group(Long count, Visit&& visit) {
   Long first = 0;

@@ -46,10 +46,12 @@ bool read_rows(const Index* index, const Keying& keying, Range<Long> entries, un
 
 bool read_keys(const Problem& problem, cpu::FaultLog* faults, Range<Long> entries, unsigned* keys) {
   const Keying& keying = problem.params.keying;
-  if (keying.is_int32 != 0 ? read_rows(problem.index32(), keying, entries, keys) : read_rows(problem.index64(), keying, entries, keys)) {
+  if (keying.is_int32 != 0 ? read_rows(problem.index32(), keying, entries, keys)
+                           : read_rows(problem.index64(), keying, entries, keys)) {
     return true;
   }
-  for (Long entry = entries.begin; entry < entries.end; ++entry) *keys++ = key_of(problem.index32(), problem.index64(), faults, &keying, entry);
+  for (Long entry = entries.begin; entry < entries.end; ++entry)
+    *keys++ = key_of(problem.index32(), problem.index64(), faults, &keying, entry);
   return false;
 }
 

@@ -35,12 +35,15 @@ struct Partials {
 
   static MP_FN Partials none() {
     const Partial<W> one = no_members<W>(kReduce);
-    return {simd::splat<N>(one.value), simd::splat<N>(one.factor), simd::splat<N>(Rank<W>{kReduce == kFirstMax ? -1 : 0})};
+    return {simd::splat<N>(one.value), simd::splat<N>(one.factor),
+            simd::splat<N>(Rank<W>{kReduce == kFirstMax ? -1 : 0})};
   }
 
   static MP_FN Partials of(V member, unsigned entry, Rank<W> mirror) {
-    if constexpr (kReduce == kProd) return {member, member == 0 ? V{} + 1 : member, member == 0 ? Tallies{} + 1 : Tallies{}};
-    return {kReduce == kSum ? member : mirrored<N, W>(member, mirror), V{}, simd::splat<N>(static_cast<Rank<W>>(kReduce == kFirstMax ? entry : 1))};
+    if constexpr (kReduce == kProd)
+      return {member, member == 0 ? V{} + 1 : member, member == 0 ? Tallies{} + 1 : Tallies{}};
+    return {kReduce == kSum ? member : mirrored<N, W>(member, mirror), V{},
+            simd::splat<N>(static_cast<Rank<W>>(kReduce == kFirstMax ? entry : 1))};
   }
 
   // Ties with NaN are miscounted, but its gradient does not depend on them.

@@ -17,7 +17,10 @@ template <class T, int N, int kReduce, bool kHasTallies>
 class Reducer {
  public:
   Reducer(const SortedJob& job, Long outer)
-      : job_(job), outer_(outer), mirror_(mirror_for<W>(p_.options.reduce)), src_(job.problem->input<T>(kSrc) + outer * p_.src.outer) {}
+      : job_(job),
+        outer_(outer),
+        mirror_(mirror_for<W>(p_.options.reduce)),
+        src_(job.problem->input<T>(kSrc) + outer * p_.src.outer) {}
 
   void reduce_chunk(Long chunk) const {
     const Range<Long> members = chunk_members(job_.keys, &p_, chunk);
@@ -47,7 +50,8 @@ class Reducer {
       reduce_members(members, p_.levels, lane, totals);
 #pragma GCC unroll 4
       for (const Lanes& total : totals) {
-        write({outer_, slot, lane}, total, members.end - members.begin, lane == p_.inner - N ? last_self : load_self(lane));
+        write({outer_, slot, lane}, total, members.end - members.begin,
+              lane == p_.inner - N ? last_self : load_self(lane));
         lane += N;
       }
     });
@@ -59,7 +63,8 @@ class Reducer {
   using Lanes = Partials<kReduce, W, N>;
 
   [[nodiscard]] MP_FN W* chunk_cells(int level, Long chunk, Long lane) const {
-    return static_cast<W*>(job_.chunks) + 3 * chunk_position(&p_, first_chunk_at(&p_, level) + chunk, {outer_, 0, 0}) + lane;
+    return static_cast<W*>(job_.chunks) + 3 * chunk_position(&p_, first_chunk_at(&p_, level) + chunk, {outer_, 0, 0}) +
+           lane;
   }
 
   template <int U>
@@ -69,9 +74,11 @@ class Reducer {
     const T* column = src_ + lane * p_.src.inner;
     for (Long at = positions.begin; at < positions.end; ++at) {
       const T* ahead = column + job_.order[lesser(at + kRowsAhead, p_.entries - 1)] * p_.src.row;
-      for (int element = 0; element < U * N; element += cpu::kCacheLine / sizeof(T)) __builtin_prefetch(ahead + element);
+      for (int element = 0; element < U * N; element += cpu::kCacheLine / sizeof(T))
+        __builtin_prefetch(ahead + element);
       const unsigned entry = job_.order[at];
-      for (int u = 0; u < U; ++u) totals[u].add(Lanes::of(load<N>(column + entry * p_.src.row + u * step), entry, mirror_));
+      for (int u = 0; u < U; ++u)
+        totals[u].add(Lanes::of(load<N>(column + entry * p_.src.row + u * step), entry, mirror_));
     }
   }
 
@@ -110,7 +117,8 @@ class Reducer {
       store<N>(out, mirrored<N, W>(all.value, mirror_));
       if constexpr (kHasTallies) {
         const auto tallies = convert<unsigned, N>(all.tally) * 2;
-        store_bits(problem.tallies + record_position(kMax, &p_, at), tallies + convert<unsigned, N>(own == all.value ? all.tally * 0 + int{with_self} : all.tally * 0));
+        store_bits(problem.tallies + record_position(kMax, &p_, at),
+                   tallies + convert<unsigned, N>(own == all.value ? all.tally * 0 + int{with_self} : all.tally * 0));
       }
     } else {
       if (kReduce == kFirstMax) total.value = mirrored<N, W>(total.value, mirror_);
@@ -122,7 +130,8 @@ class Reducer {
     const Problem& problem = *job_.problem;
     const int reduce = kReduce == kProd ? kProd : p_.options.reduce;
     for (int lane = 0; lane < N; ++lane, ++at.inner) {
-      const Partial<W> members = {lane_of<W>(total.value, lane), lane_of<W>(total.factor, lane), static_cast<unsigned>(lane_of<Rank<W>>(total.tally, lane))};
+      const Partial<W> members = {lane_of<W>(total.value, lane), lane_of<W>(total.factor, lane),
+                                  static_cast<unsigned>(lane_of<Rank<W>>(total.tally, lane))};
       const Outcome<W> outcome = conclude(reduce, p_.options, members, count, lane_of<W>(self, lane));
       store<1>(problem.written<T>() + offset_of(at, p_.out), outcome.value);
       write_record(reduce, problem.tallies, static_cast<W*>(problem.factors), &p_, at, outcome);
@@ -183,7 +192,8 @@ void reduce_tasks(const SortedJob& job, Range<Long> tasks) {
   const Long per_outer = p.level > 0 ? chunks_at(&p, p.level) : job.stretches;
   for (Long outer = tasks.begin / per_outer; outer * per_outer < tasks.end; ++outer) {
     const Reducer<T, N, kReduce, kHasTallies> reducer(job, outer);
-    const Range<Long> own = {greater<Long>(tasks.begin - outer * per_outer, 0), lesser(tasks.end - outer * per_outer, per_outer)};
+    const Range<Long> own = {greater<Long>(tasks.begin - outer * per_outer, 0),
+                             lesser(tasks.end - outer * per_outer, per_outer)};
     if (p.level > 0) {
       for (Long chunk = own.begin; chunk < own.end; ++chunk) reducer.reduce_chunk(chunk);
       continue;

@@ -48,7 +48,8 @@ void spread(const Problem& problem, Entries entries) {
   const T* out = problem.input<T>(kOut);
   const unsigned* tallies = problem.tallies;
   T* result = problem.written<T>();
-  const auto read = [](const T* tensor, Three at, Three strides) MP_INLINED { return load<N>(tensor + offset_of(at, strides), strides.inner); };
+  const auto read = [](const T* tensor, Three at, Three strides)
+                        MP_INLINED { return load<N>(tensor + offset_of(at, strides), strides.inner); };
   const W alpha = as_wide(p.options.alpha, W{});
 
   if (reduce == kSum && alpha == 1 && (N == 1 || p.grad_out.inner == 1)) {
@@ -61,21 +62,25 @@ void spread(const Problem& problem, Entries entries) {
       return for_each_vector<N, T>(problem, p, entries, [&](Three at, Three target) MP_INLINED {
         const V gradient = read(grad_out, target, p.grad_out);
         const Long members = reduce == kMean ? Long{tallies[target.row]} + p.options.include_self : 1;
-        store<N>(result + offset_of(at, p.result), reduce == kMean ? gradient / static_cast<W>(greater<Long>(members, 1)) : gradient * alpha);
+        store<N>(result + offset_of(at, p.result),
+                 reduce == kMean ? gradient / static_cast<W>(greater<Long>(members, 1)) : gradient * alpha);
       });
     }
     if (shares_ties(reduce)) {
       return for_each_vector<N, T>(problem, p, entries, [&](Three at, Three target) MP_INLINED {
         const V best = read(out, target, p.out);
-        const auto ties = bit_cast<Vec<int, N>>(load_bits<Vec<unsigned, N>>(tallies + record_position(kMax, &p, target)) >> 1);
+        const auto ties =
+            bit_cast<Vec<int, N>>(load_bits<Vec<unsigned, N>>(tallies + record_position(kMax, &p, target)) >> 1);
         const auto share = bit_cast<Vec<Rank<W>, N>>(read(grad_out, target, p.grad_out) / convert<W, N>(ties));
         const auto wins = read(src, at, p.src) == best ? share * 0 - 1 : share * 0;
-        store<N>(result + offset_of(at, p.result), best == best ? bit_cast<V>(share & wins) : best);  // NOLINT(misc-redundant-expression)
+        store<N>(result + offset_of(at, p.result),
+                 best == best ? bit_cast<V>(share & wins) : best);  // NOLINT(misc-redundant-expression)
       });
     }
   }
   for_each_vector<1, T>(problem, p, entries, [&](Three at, Three target) MP_INLINED {
-    result[offset_of(at, p.result)] = src_gradient<T>(grad_out, src, out, tallies, static_cast<const W*>(problem.factors), &p, at, target);
+    result[offset_of(at, p.result)] =
+        src_gradient<T>(grad_out, src, out, tallies, static_cast<const W*>(problem.factors), &p, at, target);
   });
 }
 

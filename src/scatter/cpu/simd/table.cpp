@@ -46,7 +46,9 @@ struct ExtremeCell {
     *this = {all.value, all.tally};
   }
   [[nodiscard]] MP_FN Long count() const { return ties; }
-  [[nodiscard]] MP_FN Partial<W> members(Rank<W> mirror) const { return {mirrored<1, W>(value, mirror), 0, static_cast<unsigned>(ties)}; }
+  [[nodiscard]] MP_FN Partial<W> members(Rank<W> mirror) const {
+    return {mirrored<1, W>(value, mirror), 0, static_cast<unsigned>(ties)};
+  }
 };
 
 // Calls `add(cell, member)` for each member of the task.
@@ -75,10 +77,12 @@ MP_FN void add_members(const TableJob& job, Long task, Cell* cells, Three stride
         const T* member = job.problem->input<T>(kSrc) + offset_of({task, first, lane}, src);
         const unsigned* key = keys;
         Cell* column = cells + lane * strides.inner;
-        update_in_batches(count, [&]() MP_INLINED { return column + *key++ * strides.row; }, [&](Cell* cell) MP_INLINED {
-          add(*cell, load<1>(member));
-          member += src.row;
-        });
+        update_in_batches(
+            count, [&]() MP_INLINED { return column + *key++ * strides.row; },
+            [&](Cell* cell) MP_INLINED {
+              add(*cell, load<1>(member));
+              member += src.row;
+            });
       }
     }
   };
@@ -89,7 +93,8 @@ MP_FN void add_members(const TableJob& job, Long task, Cell* cells, Three stride
   const Long slices_at_once = job.after.parts * job.along.parts > 1 ? 1 : before.end - before.begin;
   for (Long i = before.begin; i < before.end; i += slices_at_once) {
     for (Long j = along.begin; j < along.end; j += rows_at_once) {
-      add_run({i * slice + j * row + after.begin, (i + slices_at_once - 1) * slice + (j + rows_at_once - 1) * row + after.end});
+      add_run({i * slice + j * row + after.begin,
+               (i + slices_at_once - 1) * slice + (j + rows_at_once - 1) * row + after.end});
     }
   }
 }
@@ -114,7 +119,8 @@ void conclude_targets(const TableJob& job, Range<Long> numbers) {
       const T* old = self + offset_of(at, p.self);
       Outcome<W> outcome = {0, 0, 0, 0};
       if (cells[number].count() > 0) {
-        outcome = conclude(reduce, p.options, cells[number].members(mirror_for<W>(reduce)), cells[number].count(), load<1>(old));
+        outcome = conclude(reduce, p.options, cells[number].members(mirror_for<W>(reduce)), cells[number].count(),
+                           load<1>(old));
         store<1>(out + offset_of(at, p.out), outcome.value);
       } else {
         out[offset_of(at, p.out)] = *old;
@@ -138,7 +144,8 @@ void run_phase(const TableJob& job, Range<Long> tasks) {
   } else if (job.phase == TableJob::Phase::kAdd) {
     const Rank<W> mirror = mirror_for<W>(p.options.reduce);
     for (Long task = tasks.begin; task < tasks.end; ++task) {
-      add_members<T>(job, task, cells, {p.slots * p.inner, p.inner, 1}, targets, [=](Cell& cell, W member) MP_INLINED { cell.add(member, mirror); });
+      add_members<T>(job, task, cells, {p.slots * p.inner, p.inner, 1}, targets,
+                     [=](Cell& cell, W member) MP_INLINED { cell.add(member, mirror); });
     }
   } else {
     conclude_targets<T, Cell>(job, {tasks.begin * kKeyBlock, lesser(tasks.end * kKeyBlock, targets)});
@@ -155,7 +162,8 @@ void run_phase(const TableJob& job, Range<Long> tasks) {
     const Params& p = job.problem->params;
     const W alpha = as_wide(p.options.alpha, W{});
     for (Long task = tasks.begin; task < tasks.end; ++task) {
-      add_members<T>(job, task, job.problem->written<T>(), p.out, 0, [=](T& sum, W member) MP_INLINED { sum = plus(sum, times(member, alpha)); });
+      add_members<T>(job, task, job.problem->written<T>(), p.out, 0,
+                     [=](T& sum, W member) MP_INLINED { sum = plus(sum, times(member, alpha)); });
     }
   }
 }
