@@ -1,6 +1,8 @@
 // The portable kernels' launches for each pooling operation, on any back end.
 #pragma once
 
+#include <algorithm>
+
 #include "core/dtype.h"
 #include "pool/portable/max.h"
 #include "pool/portable/sums.h"
@@ -51,10 +53,27 @@ void launch_unpool(Launcher& launcher, const Problem& problem) {
                                            sort.order, typed<T>(problem.result));
 }
 
+inline Indexing indexing_for(const Problem& problem) {
+  const Params& p = problem.params;
+  const auto reach = [](Five shape, Five strides) {
+    return offset_of({shape.n - 1, shape.c - 1, shape.z - 1, shape.y - 1, shape.x - 1}, strides);
+  };
+  const Five outputs = problem.output_shape();
+  if (p.placement == kFractional || !coordinates_fit_int(p) ||
+      std::max({problem.inputs(), problem.outputs(), reach(problem.input_shape(), p.input), reach(outputs, p.output),
+                reach(outputs, p.positions)}) > kMaxCoordinate)
+    return kLong;
+  // A row's offset is taken at its window's origin, which may lie in the padding.
+  if ((p.x.before + p.x.after + p.x.stride) * static_cast<double>(p.input.x) >= kMaxCoordinate) return kLong;
+  const bool is_flat = p.z.length == 1 && p.z.outputs == 1 && p.z.taps == 1 && p.z.before == 0;
+  return is_flat && p.placement == kSliding && p.y.dilation == 1 && p.x.dilation == 1 ? kPlain : kInt;
+}
+
 // The operations that compute, on elements of type T.
 template <class T, class Launcher>
 void launch_arithmetic(Launcher& launcher, const Problem& problem) {
-  const Params& params = problem.params;
+  Params params = problem.params;
+  params.indexing = indexing_for(problem);
   const T* source = typed<T>(problem.source);
   T* result = typed<T>(problem.result);
   if (problem.operation == Operation::kMax) {

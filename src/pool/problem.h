@@ -42,6 +42,17 @@ Params place_windows(const Dims& input_shape, const PoolWindows& windows);
 Dims output_shape_of(const Dims& input_shape, const Params& params);
 bool places_fit_a_byte(const Params& params);
 
+// Leaves room in an int for a band of rows or a tile beyond the last real one.
+inline constexpr Long kMaxCoordinate = Long{1} << 30;
+
+inline bool coordinates_fit_int(const Params& p) {
+  for (const Axis<Long>& axis : {p.z, p.y, p.x}) {
+    if (axis.length + axis.before + axis.after + axis.stride + axis.taps * axis.dilation > kMaxCoordinate) return false;
+    if (p.placement != kSliding && (axis.length + 16) * (axis.outputs + 1) > kMaxCoordinate) return false;
+  }
+  return true;
+}
+
 // The number of taps, or 2^31 - 1 if there are more.
 inline Long kernel_volume(const Problem& problem) {
   const Params& p = problem.params;

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "millpond/roi.h"
-#include "roi/portable/forward.h"
+#include "roi/portable/backward.h"
 #include "runtime/call.h"
 
 namespace millpond::roi {
@@ -22,9 +22,7 @@ struct Problem {
 
   [[nodiscard]] Long bins() const { return bins_per_box(&params); }
   [[nodiscard]] Long outputs() const { return params.boxes * params.channels * bins(); }
-  [[nodiscard]] Long map_channels() const {
-    return params.channels * (is_position_sensitive(params.method) ? bins() : 1);
-  }
+  [[nodiscard]] Long map_channels() const { return params.channels * maps_per_image(&params); }
   [[nodiscard]] Long pixels(int level) const {
     return Long{params.maps[level].depth} * params.maps[level].height * params.maps[level].width;
   }

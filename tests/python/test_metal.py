@@ -63,7 +63,7 @@ def replacing(old, new):
 
 BROKEN_POOLS = {
     "does_not_compile": (replacing("T best = lowest<T>();", "T best = ;"), "SyntaxError"),
-    "gives_wrong_values": (replacing("T best = lowest<T>();", "T best = lowest<T>(); input += id == 3;"), "differs"),
+    "gives_wrong_values": (replacing("T best = lowest<T>();", "T best = lowest<T>(); input += at.x == 1;"), "differs"),
 }
 
 
@@ -101,8 +101,10 @@ def test_planted_surplus_threads_that_add_again_are_caught():
         "function<T>(__VA_ARGS__, &launch.params, thread_id % launch.count)",
     )
     adds = replacing(
-        "  Wide<T> sum = 0;\n  for (Long at = starts",
-        "  Wide<T> sum = widen(grad_map[id]);\n  if (sum != sum) sum = 0;\n  for (Long at = starts",
+        "if (c < run.channels) grad_map[",
+        "const float before = c < run.channels ? widen(grad_map[pixel + (run.channel + c) * map.c]) : 0;\n"
+        "if (before == before) sums.at[c] += before;\n"
+        "if (c < run.channels) grad_map[",
     )
     with unguarded(Simulator(lambda source: adds(wraps(source)))):
         roi_cases.case_roi_align_sample_positions(millpond, "cpu")

@@ -27,7 +27,8 @@ TUNED = {
         "vectors": UPRIGHT[:2],
         "sensitive": UPRIGHT[2:],
         "strided": UPRIGHT,
-        "tiles": ("roi_align", *UPRIGHT[2:]),
+        "tiles": ("roi_align",),
+        "bins": UPRIGHT[2:],
         "planes": ("roi_pool",),
     },
 }

@@ -16,8 +16,10 @@
 #endif
 
 #ifdef __CUDA_ARCH__
+#define MP_UNROLL _Pragma("unroll")
 #define MP_NO_UNROLL _Pragma("unroll 1")
 #else
+#define MP_UNROLL
 #define MP_NO_UNROLL
 #endif
 

@@ -3,9 +3,6 @@
 namespace millpond::pool {
 namespace {
 
-// Leaves room for a band of rows or a tile beyond the last real one.
-constexpr Long kMaxCoordinate = Long{1} << 30;
-
 bool is_packed(const void* data, std::size_t element_bytes, Five shape, Five strides, Long lanes) {
   const auto whole = [&](Long length, Long stride) { return length == 1 || stride % lanes == 0; };
   return strides.c == 1 && shape.c % lanes == 0 && whole(shape.n, strides.n) && whole(shape.z, strides.z) &&
@@ -20,13 +17,7 @@ bool strides_fit(Five shape, Five strides) {
          (shape.n == 1 || strides.n < kMaxInt) && strides.c < kMaxInt / cuda::kVectorBytes;
 }
 
-Axis<int> narrowed(Axis<Long> axis) {
-  const auto as_int = [](Long value) { return static_cast<int>(value); };
-  return {as_int(axis.length),   as_int(axis.outputs), as_int(axis.taps), as_int(axis.stride),
-          as_int(axis.dilation), as_int(axis.before),  as_int(axis.after)};
-}
-
-Strides narrowed(Five shape, Five strides) {
+Strides used_strides(Five shape, Five strides) {
   const auto used = [](Long length, Long stride) { return length > 1 ? static_cast<int>(stride) : 0; };
   return {used(shape.n, strides.n), static_cast<int>(strides.c), used(shape.z, strides.z), used(shape.y, strides.y),
           used(shape.x, strides.x)};
@@ -50,10 +41,7 @@ bool output_is_packed(const Problem& problem) {
 
 bool fits_32_bits(const Problem& problem) {
   const Params& p = problem.params;
-  for (const Axis<Long>& axis : {p.z, p.y, p.x}) {
-    if (axis.length + axis.before + axis.after + axis.stride + axis.taps * axis.dilation > kMaxCoordinate) return false;
-    if (p.placement != kSliding && (axis.length + 16) * (axis.outputs + 1) > kMaxCoordinate) return false;
-  }
+  if (!coordinates_fit_int(p)) return false;
   const Long pixels = greater(input_plane(&p), output_plane(&p));
   return problem.outputs() > 0 && pixels < kMaxCoordinate && p.batch * p.channels < kMaxCoordinate &&
          p.batch * ceil_div<Long>(p.channels, 2) * pixels < kMaxInt - kMaxCoordinate / 2 &&
@@ -77,9 +65,9 @@ Geometry geometry_of(const Problem& problem) {
 Layout layout_of(const Problem& problem, int lanes, bool adjacent) {
   const Params& p = problem.params;
   Layout layout{geometry_of(problem)};
-  layout.input = narrowed(problem.input_shape(), p.input);
-  layout.output = narrowed(problem.output_shape(), p.output);
-  layout.positions = narrowed(problem.output_shape(), p.positions);
+  layout.input = used_strides(problem.input_shape(), p.input);
+  layout.output = used_strides(problem.output_shape(), p.output);
+  layout.positions = used_strides(problem.output_shape(), p.positions);
   layout.channels_first = adjacent || (p.channels > 1 && p.input.c < p.input.x);
   layout.packed_output = output_is_packed(problem);
   const Strides& s = layout.input;

@@ -18,19 +18,16 @@ MP_FN Windows drawn_windows(Samples samples, P p, Five output) {
           fractional_window(p->x, output.x, widen(x))};
 }
 
-template <class T, class In, class Out, class Places, class Indices, class P>
-MP_FN void max_pool_forward(In input, In samples, Out output, Places places, Indices indices, P p, Long id) {
-  const Five at = output_at(p, id);
-  const bool drawn = Scalar<T>::kIsFloat && p->placement == kFractional;
-  const Windows w = drawn ? drawn_windows<T>(samples, p, at) : windows_at(p, at);
+template <class T, class In, class Out, class Places, class Indices, class P, class Int>
+MP_FN void write_max(In input, Out output, Places places, Indices indices, P p, FiveOf<Int> at, WindowsOf<Int> w) {
   T best = lowest<T>();
   Rank<T> best_rank = 0;
-  Five winner = {0, 0, 0, 0, 0};  // Taps, not coordinates.
+  FiveOf<Int> winner = {0, 0, 0, 0, 0};  // Taps, not coordinates.
   bool found = false;
-  for (Long z = w.z.real.begin; z < w.z.real.end; ++z) {
-    for (Long y = w.y.real.begin; y < w.y.real.end; ++y) {
-      const Long row = offset_of(tap_at(p, at, w, z, y, 0), p->input);
-      for (Long x = w.x.real.begin; x < w.x.real.end; ++x) {
+  for (Int z = w.z.real.begin; z < w.z.real.end; ++z) {
+    for (Int y = w.y.real.begin; y < w.y.real.end; ++y) {
+      const Int row = offset_of(tap_at(p, at, w, z, y, Int(0)), p->input);
+      for (Int x = w.x.real.begin; x < w.x.real.end; ++x) {
         const T value = input[row + x * p->x.dilation * p->input.x];
         const Rank<T> rank = rank_of(value);
         if (found && !takes_over<T>(rank, best_rank)) continue;
@@ -42,7 +39,7 @@ MP_FN void max_pool_forward(In input, In samples, Out output, Places places, Ind
     }
   }
   output[offset_of(at, p->output)] = best;
-  const Long position = offset_of(at, p->positions);
+  const Int position = offset_of(at, p->positions);
   // With no real tap, place 0 is padding and so matches no input.
   if (p->recorded == kPlaces) {
     places[position] = static_cast<Byte>((winner.z * p->y.taps + winner.y) * p->x.taps + winner.x);
@@ -51,17 +48,32 @@ MP_FN void max_pool_forward(In input, In samples, Out output, Places places, Ind
   }
 }
 
+template <class T, class In, class Out, class Places, class Indices, class P, class Int>
+MP_FN void write_placed_max(In input, Out output, Places places, Indices indices, P p, Int id) {
+  const FiveOf<Int> at = output_at(p, id);
+  write_max<T>(input, output, places, indices, p, at, windows_at(p, at));
+}
+
+template <class T, class In, class Out, class Places, class Indices, class P>
+MP_FN void max_pool_forward(In input, In samples, Out output, Places places, Indices indices, P p, Long id) {
+  if (Scalar<T>::kIsFloat && p->placement == kFractional) {
+    const Five at = output_at(p, id);
+    return write_max<T>(input, output, places, indices, p, at, drawn_windows<T>(samples, p, at));
+  }
+  MP_WITH_INDEXING(write_placed_max, input, output, places, indices)
+}
+
 // Sums, in row-major order, the gradients of the windows that chose this input.
-template <class T, class In, class Places, class Indices, class Out, class P>
-MP_FN void max_pool_backward(In grad_output, Places places, Indices indices, Out grad_input, P p, Long id) {
-  const Five at = input_at(p, id);
-  const Neighbours near = neighbours_of(p, at);
+template <class T, class In, class Places, class Indices, class Out, class P, class Int>
+MP_FN void write_chosen_gradients(In grad_output, Places places, Indices indices, Out grad_input, P p, Int id) {
+  const FiveOf<Int> at = input_at(p, id);
+  const NeighboursOf<Int> near = neighbours_of(p, at);
   Wide<T> sum = 0;
-  for (Long z = near.z.begin; z < near.z.end; ++z) {
-    for (Long y = near.y.begin; y < near.y.end; ++y) {
-      for (Long x = near.x.begin; x < near.x.end; ++x) {
-        const Five output = {at.n, at.c, z, y, x};
-        const Long position = offset_of(output, p->positions);
+  for (Int z = near.z.begin; z < near.z.end; ++z) {
+    for (Int y = near.y.begin; y < near.y.end; ++y) {
+      for (Int x = near.x.begin; x < near.x.end; ++x) {
+        const FiveOf<Int> output = {at.n, at.c, z, y, x};
+        const Int position = offset_of(output, p->positions);
         const bool chosen = p->recorded == kPlaces ? places[position] == place_in(p, windows_at(p, output), at)
                                                    : indices[position] == flat_index(p, at);
         if (!chosen) continue;
@@ -71,6 +83,11 @@ MP_FN void max_pool_backward(In grad_output, Places places, Indices indices, Out
     }
   }
   grad_input[offset_of(at, p->input)] = narrow<T>(sum);
+}
+
+template <class T, class In, class Places, class Indices, class Out, class P>
+MP_FN void max_pool_backward(In grad_output, Places places, Indices indices, Out grad_input, P p, Long id) {
+  MP_WITH_INDEXING(write_chosen_gradients, grad_output, places, indices, grad_input)
 }
 
 // Reads the input at a recorded winner, or gives 0 if that is outside the input. T only has the element's size.

@@ -18,15 +18,16 @@ MP_FN Real power(Real base, Real exponent) {
 }
 MP_FN Long power(Long base, Long /*exponent*/) { return base; }
 
-template <class T, class In, class P>
-MP_FN Wide<T> sum_of_powers(In input, Five strides, P p, Five channel, Windows w, Wide<T> exponent) {
+template <class T, class In, class P, class Int>
+MP_FN Wide<T> sum_of_powers(In input, FiveOf<Int> strides, P p, FiveOf<Int> channel, WindowsOf<Int> w,
+                            Wide<T> exponent) {
   Wide<T> total = 0;
   Wide<T> batch = 0;
   int terms = 0;
-  for (Long z = w.z.real.begin; z < w.z.real.end; ++z) {
-    for (Long y = w.y.real.begin; y < w.y.real.end; ++y) {
-      const Long row = offset_of(tap_at(p, channel, w, z, y, 0), strides);
-      for (Long x = w.x.real.begin; x < w.x.real.end; ++x) {
+  for (Int z = w.z.real.begin; z < w.z.real.end; ++z) {
+    for (Int y = w.y.real.begin; y < w.y.real.end; ++y) {
+      const Int row = offset_of(tap_at(p, channel, w, z, y, Int(0)), strides);
+      for (Int x = w.x.real.begin; x < w.x.real.end; ++x) {
         const T value = input[row + x * p->x.dilation * strides.x];
         batch = plus(batch, power(widen(value), exponent));
         if (++terms < kBatchTerms) continue;
@@ -39,34 +40,40 @@ MP_FN Wide<T> sum_of_powers(In input, Five strides, P p, Five channel, Windows w
   return plus(total, batch);
 }
 
-template <class Real>
-MP_FN Real average(Real sum, Divisor divisor, Windows w) {
+template <class Real, class Int>
+MP_FN Real average(Real sum, Divisor divisor, WindowsOf<Int> w) {
   return sum / divisor_of<Real>(divisor, w.z, w.y, w.x);
 }
 // Dividing by one factor at a time truncates to the same result, and cannot overflow.
-MP_FN Long average(Long sum, Divisor divisor, Windows w) {
+template <class Int>
+MP_FN Long average(Long sum, Divisor divisor, WindowsOf<Int> w) {
   if (divisor.fixed != 0) return divisor.fixed == -1 ? times(sum, Long(-1)) : sum / divisor.fixed;
   return sum / counted_taps(divisor, w.z) / counted_taps(divisor, w.y) / counted_taps(divisor, w.x);
 }
 
-template <class T, class In, class Out, class P>
-MP_FN void avg_pool_forward(In input, Out output, P p, Long id) {
-  const Five at = output_at(p, id);
-  const Windows w = windows_at(p, at);
+template <class T, class In, class Out, class P, class Int>
+MP_FN void write_average(In input, Out output, P p, Int id) {
+  const FiveOf<Int> at = output_at(p, id);
+  const WindowsOf<Int> w = windows_at(p, at);
   output[offset_of(at, p->output)] = narrow<T>(average(sum_of_powers<T>(input, p->input, p, at, w, 1), p->divisor, w));
 }
 
+template <class T, class In, class Out, class P>
+MP_FN void avg_pool_forward(In input, Out output, P p, Long id) {
+  MP_WITH_INDEXING(write_average, input, output)
+}
+
 // Sums, in row-major order, each covering window's value over its divisor.
-template <class T, class In, class P>
-MP_FN Wide<T> sum_of_shares(In values, P p, Five input) {
-  const Neighbours near = neighbours_of(p, input);
+template <class T, class In, class P, class Int>
+MP_FN Wide<T> sum_of_shares(In values, P p, FiveOf<Int> input) {
+  const NeighboursOf<Int> near = neighbours_of(p, input);
   Wide<T> total = 0;
-  for (Long z = near.z.begin; z < near.z.end; ++z) {
-    for (Long y = near.y.begin; y < near.y.end; ++y) {
+  for (Int z = near.z.begin; z < near.z.end; ++z) {
+    for (Int y = near.y.begin; y < near.y.end; ++y) {
       Wide<T> row = 0;
-      for (Long x = near.x.begin; x < near.x.end; ++x) {
-        const Five output = {input.n, input.c, z, y, x};
-        const Windows w = windows_at(p, output);
+      for (Int x = near.x.begin; x < near.x.end; ++x) {
+        const FiveOf<Int> output = {input.n, input.c, z, y, x};
+        const WindowsOf<Int> w = windows_at(p, output);
         if (place_in(p, w, input) < 0) continue;
         const T value = values[offset_of(output, p->output)];
         row += average(widen(value), p->divisor, w);
@@ -77,10 +84,15 @@ MP_FN Wide<T> sum_of_shares(In values, P p, Five input) {
   return total;
 }
 
+template <class T, class In, class Out, class P, class Int>
+MP_FN void write_shares(In grad_output, Out grad_input, P p, Int id) {
+  const FiveOf<Int> at = input_at(p, id);
+  grad_input[offset_of(at, p->input)] = narrow<T>(sum_of_shares<T>(grad_output, p, at));
+}
+
 template <class T, class In, class Out, class P>
 MP_FN void avg_pool_backward(In grad_output, Out grad_input, P p, Long id) {
-  const Five at = input_at(p, id);
-  grad_input[offset_of(at, p->input)] = narrow<T>(sum_of_shares<T>(grad_output, p, at));
+  MP_WITH_INDEXING(write_shares, grad_output, grad_input)
 }
 
 template <class Real, class P>

@@ -1,5 +1,5 @@
 // Where pooling windows lie along one axis. Every pooling kernel, on every back end, asks these functions.
-// `Int` is Long in portable kernels, and int in tuned ones whose sizes allow it.
+// `Int` is int where the sizes allow it, and otherwise Long.
 #ifndef MILLPOND_POOL_PORTABLE_WINDOWS_H
 #define MILLPOND_POOL_PORTABLE_WINDOWS_H
 
@@ -16,6 +16,11 @@ struct Axis {
   Int taps;  // For adaptive windows, no less than the longest.
   Int stride, dilation, before, after;
 };
+
+MP_FN Axis<int> narrowed(Axis<Long> axis) {
+  return {int(axis.length),   int(axis.outputs), int(axis.taps), int(axis.stride),
+          int(axis.dilation), int(axis.before),  int(axis.after)};
+}
 
 // A window's taps are `origin + t * dilation`. Those with t in `real` fall on the input, and `padded` of them fall on
 // the input or its padding.
@@ -65,6 +70,12 @@ MP_FN Window<Long> fractional_window(Axis<Long> axis, Long output, Real sample) 
   return {origin, {0, axis.taps}, axis.taps};
 }
 
+// For a distance that is not negative. Most strides are 1 or 2, and need no division.
+template <class Int>
+MP_FN Int strides_in(Axis<Int> axis, Int distance) {
+  return axis.stride <= 2 ? distance >> (axis.stride - 1) : distance / axis.stride;
+}
+
 // The outputs whose windows may hold input `x`. It is exact but for dilated and fractional windows.
 template <class Int>
 MP_FN Range<Int> outputs_near(int placement, Axis<Int> axis, Int x) {
@@ -77,8 +88,8 @@ MP_FN Range<Int> outputs_near(int placement, Axis<Int> axis, Int x) {
             lesser<Int>((x + 1 - kEarliestShift) * (axis.outputs - 1) / last + 1, axis.outputs)};
   }
   const Int earliest = x + axis.before - (axis.taps - 1) * axis.dilation;
-  return {earliest > 0 ? ceil_div(earliest, axis.stride) : 0,
-          lesser<Int>((x + axis.before) / axis.stride + 1, axis.outputs)};
+  return {earliest > 0 ? strides_in(axis, earliest + axis.stride - 1) : 0,
+          lesser<Int>(strides_in(axis, x + axis.before) + 1, axis.outputs)};
 }
 
 // Which tap of a window from outputs_near falls on `x`, or -1.

@@ -17,11 +17,6 @@ bool boxes_cover_the_map(const Problem& problem) {
   return 64 * problem.outputs() > problem.map_elements(0) + (1 << 22);
 }
 
-// A position-sensitive map has a tile for every bin, and with few channels in each the blocks cost more than they do.
-bool tiles_have_channels(const Problem& problem) {
-  return !is_position_sensitive(problem.params.method) || problem.params.channels >= 12;
-}
-
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
 
 constexpr Rule<Problem> kForward[] = {
@@ -32,7 +27,8 @@ constexpr Rule<Problem> kForward[] = {
 };
 
 constexpr Rule<Problem> kBackward[] = {
-    {"tiles", tiles_applies, tiles_have_channels, run_tiles, "weights separate into rows and columns"},
+    {"tiles", tiles_applies, always, run_tiles, "weights separate into rows and columns"},
+    {"bins", bins_applies, always, run_bins, "each bin has a map of its own"},
     {"planes", planes_applies, always, run_planes, "each output names its pixel"},
     kPortable,
 };

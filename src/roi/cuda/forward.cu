@@ -4,9 +4,8 @@
 // Cost:       weights separate into rows and columns, so a box's geometry is two short lists. Vector loads run along
 //             the channels and the output runs along the bins, so that kernel turns its results in shared memory.
 #include "roi/cuda/repack.cuh"
-#include "roi/launches.h"
 #include "roi/tap_lists.h"
-#include "runtime/cuda/launcher.cuh"
+#include "runtime/cuda/faults.cuh"
 
 namespace millpond::roi {
 namespace {
@@ -18,6 +17,7 @@ constexpr int kLoadsInFlight = 4;
 constexpr int kStridedLanes = 4;
 // Eight neighbouring threads read one 128-byte line.
 constexpr int kVectorsPerLine = 8;
+constexpr int kRoomBytes = cuda::kSharedBytes - 256;  // Beside the box.
 
 struct Slabs {
   cuda::Divider count, per_line, bins, bins_x;
@@ -30,10 +30,21 @@ struct Slabs {
 template <class T>
 struct Tensors {
   const T* maps[kMostLevels];
-  const Box<Wide<T>>* boxes;
+  const void* rows;
+  bool rows_are_wide;
+  cuda::FaultFlag faults;
   T* output;
   int* winners;
 };
+
+// Each block reads its own box, which is quicker than waiting for a kernel that reads them all.
+template <class T>
+__device__ void read_own_box(const Params& p, const Tensors<T>& tensors, int number, Box<Wide<T>>& box) {
+  __builtin_assume(p.is_3d == 0 && p.method != kAlignRotated);
+  box = tensors.rows_are_wide || sizeof(T) > 2
+            ? read_box<Wide<T>>(static_cast<const Wide<T>*>(tensors.rows), tensors.faults, &p, number)
+            : read_box<T>(static_cast<const T*>(tensors.rows), tensors.faults, &p, number);
+}
 
 // V channels of one image: adjacent ones, or ones a stride apart.
 template <class T, int V, bool kIsVector>
@@ -131,9 +142,8 @@ __device__ void copy_out(const Element* turned, Element* output, int count, cons
 
 // For a box that gives NaN, or whose lists would not fit.
 template <class T>
-__device__ __noinline__ void pool_slowly(const Params& p, const Tensors<T>& tensors, Long number, int first,
-                                         int count) {
-  const Box<Wide<T>> box = tensors.boxes[number];
+__device__ __noinline__ void pool_slowly(const Params& p, const Tensors<T>& tensors, const Box<Wide<T>>& box,
+                                         Long number, int first, int count) {
   for (int at = threadIdx.x; at < count; at += blockDim.x) {
     pool_element<T>(tensors.maps[box.level], box, tensors.output, tensors.winners, &p,
                     (number * p.channels + first) * bins_per_box(&p) + at);
@@ -150,12 +160,14 @@ __global__ void __launch_bounds__(kMostThreads, 4)
   int number = blockIdx.x;
   const int first_channel = slabs.count.peel(number) * slabs.groups * V;
   const int slab_channels = min(slabs.groups * V, channels - first_channel);
-  const Box<Real>& box = tensors.boxes[number];
+  __shared__ Box<Real> box;
+  if (threadIdx.x == 0) read_own_box(p, tensors, number, box);
+  __syncthreads();
   const Map& map = p.maps[box.level];
   const int per_row = kTakesMax ? 0 : taps_per_bin(p.method, box.y, p.sampling_ratio, map.height);
   const int per_column = kTakesMax ? 0 : taps_per_bin(p.method, box.x, p.sampling_ratio, map.width);
   if (box.image < 0 || max(Long{per_row} * p.bins_y, Long{per_column} * p.bins_x) > slabs.list_taps) {
-    return pool_slowly(p, tensors, number, first_channel, slab_channels * bins);
+    return pool_slowly(p, tensors, box, number, first_channel, slab_channels * bins);
   }
 
   const int turned_pitch = (bins | 1) * V;
@@ -249,7 +261,7 @@ void launch_pooling(const Context& context, const Problem& problem, const Params
   constexpr Long kItemsPerBlock = 1600;
   const Long bins = problem.bins();
   const Long all_groups = ceil_div<Long>(p.channels, V);
-  const Long room = kIsVector ? (cuda::kSharedBytes - list_bytes(problem)) / turn_bytes(problem) : all_groups;
+  const Long room = kIsVector ? (kRoomBytes - list_bytes(problem)) / turn_bytes(problem) : all_groups;
   const Long per_line = kIsVector ? lesser(lesser<Long>(kVectorsPerLine, all_groups), room) : 1;
   // Slabs are wide enough to repay the lists, unless there are too few boxes to fill the GPU.
   const Long wanted = lesser(lesser(kItemsPerBlock / bins, all_groups * p.boxes / 1024),
@@ -279,16 +291,17 @@ void launch(const Context& context, const Problem& problem) {
   Params p = problem.params;
   const bool copies = kIsVector && !maps_are_vectors(problem);
   const Long padded = padded_channels<T>(p.channels);
-  Box<Wide<T>>* boxes = nullptr;
   T* packed[kMostLevels] = {};
   carve_workspace(context, [&](Carver& carver) {
-    boxes = carver.take<Box<Wide<T>>>(p.boxes);
     for (int level = 0; copies && level < p.levels; ++level)
       packed[level] = carver.take<T>(p.images * problem.pixels(level) * padded);
   });
-  cuda::Launcher launcher(context);
-  read_boxes<T>(launcher, problem, boxes);
-  Tensors<T> tensors{{}, boxes, typed<T>(problem.pooled), problem.winners};
+  Tensors<T> tensors{{},
+                     problem.rows,
+                     problem.box_dtype != problem.dtype,
+                     cuda::fault_flag(context),
+                     typed<T>(problem.pooled),
+                     problem.winners};
   for (int level = 0; level < p.levels; ++level) {
     Map& map = p.maps[level];
     tensors.maps[level] = copies ? packed[level] : typed<T>(problem.maps[level]);
@@ -306,7 +319,7 @@ void launch(const Context& context, const Problem& problem) {
 }  // namespace
 
 bool forward_applies(const Problem& problem) {
-  return is_upright_and_small(problem) && list_bytes(problem) <= cuda::kSharedBytes;
+  return is_upright_and_small(problem) && list_bytes(problem) <= kRoomBytes;
 }
 
 bool vector_forward_applies(const Problem& problem) {
@@ -315,7 +328,7 @@ bool vector_forward_applies(const Problem& problem) {
     if (p.images * problem.pixels(level) > kMaxInt / 2) return false;
   }
   return is_upright_and_small(problem) && !is_position_sensitive(p.method) &&
-         list_bytes(problem) + turn_bytes(problem) <= cuda::kSharedBytes;
+         list_bytes(problem) + turn_bytes(problem) <= kRoomBytes;
 }
 
 bool maps_are_vectors(const Problem& problem) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dtype.h"
+#include "core/workspace.h"
 #include "roi/problem.h"
 #include "runtime/cuda/launch.cuh"
 
@@ -17,6 +18,10 @@ void run_strided_forward(const Context& context, const Problem& problem);
 // sensitive.cu
 bool sensitive_applies(const Problem& problem);
 void run_sensitive(const Context& context, const Problem& problem);
+
+// sensitive_backward.cu
+bool bins_applies(const Problem& problem);
+void run_bins(const Context& context, const Problem& problem);
 
 // tiles.cu
 bool tiles_applies(const Problem& problem);

@@ -2,9 +2,7 @@
 // Owner:      a warp owns a band of rows of one channel of one image, in shared memory.
 // Repeatable: it takes its boxes' bins in order, 32 at a time, and lanes that hit one pixel combine in lane order.
 // Cost:       a box's gradient and winners are read by every band that it meets.
-#include "roi/cuda/kernels.cuh"
-#include "roi/launches.h"
-#include "runtime/cuda/launcher.cuh"
+#include "roi/cuda/grouping.cuh"
 #include "runtime/cuda/peers.cuh"
 
 namespace millpond::roi {
@@ -19,9 +17,9 @@ struct Bands {
   const T* gradients;
   const int* winners;
   T* map;
-  const Box<Wide<T>>* boxes;
-  const unsigned* order;
-  const unsigned* starts;
+  Groups<Wide<T>> groups;
+  Wide<T>* parts;
+  PartialMaps partial;
   cuda::Divider count, channels, bins, bins_x, width;
   int rows;
 };
@@ -42,16 +40,17 @@ __global__ void __launch_bounds__(cuda::kWarp)
   int image = blockIdx.x;
   const int channel = bands.channels.peel(image);
   const int top = bands.count.peel(image) * bands.rows;
+  const int part = bands.groups.parts.peel(image);
   const int pixels = min(bands.rows, map.height - top) * map.width;
   for (int at = threadIdx.x; at < pixels; at += cuda::kWarp) sums[at] = 0;
 
-  const unsigned end = bands.starts[image + 1];
-  for (unsigned at = bands.starts[image]; at < end;) {
+  const auto [begin, end] = bands.groups.part_of(image, part);
+  for (unsigned at = begin; at < end;) {
     int count = 0;
     for (; at < end && count < kListed; at += cuda::kWarp) {
-      const int number = bands.order[min(at + threadIdx.x, end - 1)];
-      const bool visits =
-          at + threadIdx.x < end && (bands.count.divisor == 1 || meets(bands.boxes[number].rows, top, bands.rows));
+      const int number = bands.groups.order[min(at + threadIdx.x, end - 1)];
+      const bool visits = at + threadIdx.x < end &&
+                          (bands.count.divisor == 1 || meets(bands.groups.boxes[number].rows, top, bands.rows));
       const unsigned visiting = __ballot_sync(cuda::kAllLanes, visits);
       if (visits) listed[count + __popc(visiting & cuda::lanes_below())] = number;
       count += __popc(visiting);
@@ -95,6 +94,11 @@ __global__ void __launch_bounds__(cuda::kWarp)
   }
 
   __syncwarp();
+  if (const PartialMaps& to = bands.partial; bands.groups.parts.divisor > 1) {
+    Real* band = bands.parts + part * to.part + image * to.n + channel * to.c + top * to.y;
+    for (int at = threadIdx.x; at < pixels; at += cuda::kWarp) band[at] = sums[at];
+    return;
+  }
   T* plane = bands.map + image * map.n + channel * map.c;
   for (int at = threadIdx.x; at < pixels; at += cuda::kWarp) {
     int y = at;
@@ -103,37 +107,36 @@ __global__ void __launch_bounds__(cuda::kWarp)
   }
 }
 
-// As many rows as fit, or fewer if there would be too few warps to fill the GPU.
-Long band_rows(const Problem& problem) {
-  constexpr Long kLeastWarps = 2048;
-  const Params& p = problem.params;
-  const Map& map = p.maps[0];
-  const Long fitting = greater<Long>(kBandBytes / size_of(wide_dtype(problem.dtype)) / map.width, 1);
-  const Long bands = greater(ceil_div<Long>(map.height, fitting), kLeastWarps / (p.images * p.channels));
-  return ceil_div<Long>(map.height, bands);
-}
-
 template <class T>
 void launch(const Context& context, const Problem& problem) {
+  const Long kLeastWarps = knob("PW", 2048);
   const Params& p = problem.params;
-  cuda::Launcher launcher(context);
-  const BoxesByImage<T> grouped = group_boxes<T>(launcher, problem, [](Carver&) {});
-  const Long rows = band_rows(problem);
+  const Map& map = p.maps[0];
+  // Bands are as tall as fit. Too few warps are made up for by splitting the boxes, and then by shorter bands.
+  const Long least_bands = ceil_div<Long>(map.height, greater<Long>(kBandBytes / sizeof(Wide<T>) / map.width, 1));
+  const Long planes = p.images * p.channels;
+  const Long parts = parts_for(p, planes * least_bands, kLeastWarps, ceil_div<Long>(knob("PL", 1024), problem.bins()));
+  const Long rows = ceil_div<Long>(map.height, greater(least_bands, kLeastWarps / (planes * parts)));
+  const PartialMaps partial(problem);
+  Wide<T>* sums = nullptr;
+  const Groups<Wide<T>> groups = make_groups<T>(
+      context, problem, parts, [&](Carver& carver) { sums = carver.take<Wide<T>>(partial.room(parts)); });
   const Long pixels = rows * p.maps[0].width;
   const Bands<T> bands{typed<T>(problem.pooled),
                        problem.winners,
                        typed<T>(problem.maps[0]),
-                       grouped.boxes,
-                       grouped.sort.order,
-                       grouped.starts,
+                       groups,
+                       sums,
+                       partial,
                        cuda::Divider(ceil_div<Long>(p.maps[0].height, rows)),
                        cuda::Divider(p.channels),
                        cuda::Divider(problem.bins()),
                        cuda::Divider(p.bins_x),
                        cuda::Divider(p.maps[0].width),
                        static_cast<int>(rows)};
-  cuda::launch(context, add_to_bands<T>,
-               {p.images * p.channels * bands.count.divisor, cuda::kWarp, pixels * sizeof(Wide<T>)}, p, bands);
+  cuda::launch(context, add_to_bands<T>, {planes * parts * bands.count.divisor, cuda::kWarp, pixels * sizeof(Wide<T>)},
+               p, bands);
+  join_parts<T>(context, problem, parts, partial, sums);
 }
 
 }  // namespace

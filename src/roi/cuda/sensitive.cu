@@ -5,9 +5,7 @@
 // Cost:       the map is read once, whatever the boxes.
 #include <cuda_pipeline_primitives.h>
 
-#include "roi/cuda/kernels.cuh"
-#include "roi/launches.h"
-#include "runtime/cuda/launcher.cuh"
+#include "roi/cuda/grouping.cuh"
 #include "runtime/cuda/pack.cuh"
 
 namespace millpond::roi {
@@ -21,9 +19,7 @@ template <class T>
 struct Planes {
   const T* map;
   T* output;
-  const Box<Wide<T>>* boxes;
-  const unsigned* order;
-  const unsigned* starts;
+  Groups<Wide<T>> groups;
   cuda::Divider slabs, channels, pixels, width, bins, bins_x;
   int all_channels;
 };
@@ -71,17 +67,33 @@ __device__ Map copy_planes(const Map& map, const Planes<T>& planes, const T* fir
   return near;
 }
 
-// The blocks of one image past the last take the boxes that give NaN.
-template <class T, int kMethod>
+// All that a position-sensitive bin needs of its box.
+template <class Real>
+struct Visit {
+  unsigned number;
+  bool is_usable;
+  BoxAxis<Real> y, x;
+};
+
+template <class Real>
+__device__ Visit<Real> visit_of(const Groups<Real>& groups, unsigned number) {
+  const Box<Real>& box = groups.boxes[number];
+  return {number, box.image >= 0, box.y, box.x};
+}
+
+// `kSamples` is the sampling ratio, or 0 for any. The blocks of one image past the last take the boxes that name none.
+template <class T, int kMethod, int kSamples>
 __global__ void __launch_bounds__(kThreads, 5)
     pool_planes(const __grid_constant__ Params p, const __grid_constant__ Planes<T> planes) {
+  const Groups<Wide<T>>& groups = planes.groups;
   int image = blockIdx.x;
   const int first_channel = planes.slabs.peel(image) * planes.channels.divisor;
+  const int part = groups.parts.peel(image);
   const int channels = min(planes.channels.divisor, planes.all_channels - first_channel);
   const bool is_real = image < p.images;
-  const unsigned begin = planes.starts[image];
-  const unsigned end = is_real ? planes.starts[image + 1] : p.boxes;
-  if (begin == end) return;
+  const auto [begin, end] =
+      is_real ? groups.part_of(image, part) : Range<unsigned>{groups.starts[image], static_cast<unsigned>(p.boxes)};
+  if (begin == end || (!is_real && part > 0)) return;
   T* copy = cuda::dynamic_shared<T>();
   Map map = p.maps[0];
   if (is_real) map = copy_planes(map, planes, planes.map + image * map.n + first_channel * map.c, channels, copy);
@@ -94,42 +106,52 @@ __global__ void __launch_bounds__(kThreads, 5)
   int row = planes.bins.peel(rest);
   const int column = planes.bins_x.peel(row);
   const T* plane = copy + channel * map.c;
-  for (unsigned at = begin + first_box; at < end; at += kThreads / planes.channels.divisor) {
-    const unsigned number = planes.order[at];
-    const Box<Wide<T>>& box = planes.boxes[number];
+  const int step = kThreads / planes.channels.divisor;
+  // A box's number is fetched two turns ahead, and the box itself one.
+  const auto number_at = [&, end = end](unsigned at) { return groups.order[min(at, end - 1)]; };
+  Visit<Wide<T>> next = visit_of(groups, number_at(begin + first_box));
+  unsigned after_next = number_at(begin + first_box + step);
+  for (unsigned at = begin + first_box; at < end; at += step) {
+    const Visit<Wide<T>> visit = next;
+    next = visit_of(groups, after_next);
+    after_next = number_at(at + 2 * step);
+    Box<Wide<T>> box{};
+    box.y = visit.y;
+    box.x = visit.x;
+    if (kSamples > 0) box.y.samples = box.x.samples = kSamples;
     Wide<T> value = not_a_number();
-    if (is_real) {
+    if (visit.is_usable) {
       value = kMethod == kPsPool ? scan_pixels<T>(plane, map, box, {0, row, column}, kPsPool).value
                                  : mean_of_samples<T>(plane, map, box, {0, row, column});
     }
-    planes.output[Long{number} * planes.all_channels + first_channel + channel] = narrow<T>(value);
+    planes.output[Long{visit.number} * planes.all_channels + first_channel + channel] = narrow<T>(value);
   }
 }
 
 template <class T>
 void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
-  cuda::Launcher launcher(context);
-  const BoxesByImage<T> grouped = group_boxes<T>(launcher, problem, [](Carver&) {});
   const Long plane_bytes = problem.pixels(0) * sizeof(T);
   int channels = 1;
-  while (channels < 16 && 2 * channels * plane_bytes <= kPlanesBytes) channels *= 2;
+  while (channels < 16 && 2 * channels * plane_bytes <= knob("FP", kPlanesBytes)) channels *= 2;
+  const Long slabs = ceil_div<Long>(problem.map_channels(), channels);
+  const Long parts = parts_for(p, p.images * slabs, knob("FB", 1024), knob("FL", 2) * kThreads / channels);
   using cuda::Divider;
   const Planes<T> planes{typed<T>(problem.maps[0]),
                          typed<T>(problem.pooled),
-                         grouped.boxes,
-                         grouped.sort.order,
-                         grouped.starts,
-                         Divider(ceil_div<Long>(problem.map_channels(), channels)),
+                         make_groups<T>(context, problem, parts, [](Carver&) {}),
+                         Divider(slabs),
                          Divider(channels),
                          Divider(problem.pixels(0)),
                          Divider(p.maps[0].width),
                          Divider(problem.bins()),
                          Divider(p.bins_x),
                          static_cast<int>(problem.map_channels())};
-  cuda::launch(context, p.method == kPsPool ? pool_planes<T, kPsPool> : pool_planes<T, kPsAlign>,
-               {(p.images + 1) * planes.slabs.divisor, kThreads, static_cast<std::size_t>(channels * plane_bytes)}, p,
-               planes);
+  const auto kernel = p.method == kPsPool     ? pool_planes<T, kPsPool, 0>
+                      : p.sampling_ratio == 2 ? pool_planes<T, kPsAlign, 2>
+                                              : pool_planes<T, kPsAlign, 0>;
+  cuda::launch(context, kernel,
+               {(p.images + 1) * parts * slabs, kThreads, static_cast<std::size_t>(channels * plane_bytes)}, p, planes);
 }
 
 }  // namespace

@@ -1,15 +1,12 @@
-// The gradient of the averaging ROI operators, written as a gather.
+// The gradient of roi_align, written as a gather.
 // Owner:      a block owns 2 x 16 pixels of a slab of channels. Each warp keeps a quad of 2 x 2 in registers, and each
 //             of its lanes eight channels. Untouched pixels store zero, so nothing is cleared first.
 // Repeatable: a warp lists the bins that weigh on its quad, box by box in row order, and adds them as listed. With few
 //             channels, its lanes take turns along the list and combine at the end.
 // Cost:       a bin is read again by every quad that it meets, mostly from the cache; many boxes on one tile make that
 //             block the slowest.
-// For a position-sensitive operator, each bin has a map of its own, on which the box is that bin alone.
 #include "roi/cuda/repack.cuh"
 #include "roi/cuda/tile_weights.cuh"
-#include "roi/launches.h"
-#include "runtime/cuda/launcher.cuh"
 
 namespace millpond::roi {
 namespace {
@@ -38,11 +35,11 @@ template <class T>
 struct Tiling {
   const T* gradients;  // [boxes, bins, padded channels]
   T* maps[kMostLevels];
-  const Box<Wide<T>>* boxes;
-  const unsigned* order;
-  const unsigned* starts;
+  Groups<Wide<T>> groups;
+  Wide<T>* parts;
+  PartialMaps partial;
   Level levels[kMostLevels];
-  cuda::Divider slabs, sensitive_bins, items;
+  cuda::Divider slabs, items;
   int padded;
   int lane_bits;  // 2^lane_bits lanes cover a slab.
   int batch;      // Boxes whose weights fit at once.
@@ -90,16 +87,16 @@ __device__ void add_listed(const Tiling<T>& tiling, const Listed<Wide<T>>& liste
 
 // Lane b counts the bins of box b that weigh on this warp's quad. Then, 32 at a time, each lane lists one of them.
 template <class T>
-__device__ void add_batch(const Params& p, const Tiling<T>& tiling, const Tile& tile,
-                          const TileWeights<Wide<T>>& weights, const int* visitors, int boxes,
-                          const T* const (&channels)[Channels<T>::kVectors], Sums<T>& sums) {
+__device__ void add_batch(const Params& p, const Tiling<T>& tiling, const TileWeights<Wide<T>>& weights,
+                          const int* visitors, int boxes, const T* const (&channels)[Channels<T>::kVectors],
+                          Sums<T>& sums) {
   using Real = Wide<T>;
   __shared__ Listed<Real> lists[kQuads];
   const int quad = threadIdx.x / cuda::kWarp;
   const int lane = cuda::lane_number();
   const int first_item = min(lane, boxes - 1) * tiling.items.divisor;
-  const Range<int> rows = weights.bins_on(first_item, tile.bins.y, 0);
-  const Range<int> columns = weights.bins_on(first_item + tile.bins.y, tile.bins.x, quad);
+  const Range<int> rows = weights.bins_on(first_item, p.bins_y, 0);
+  const Range<int> columns = weights.bins_on(first_item + p.bins_y, p.bins_x, quad);
   const int own = lane < boxes ? (rows.end - rows.begin) * (columns.end - columns.begin) : 0;
   int before = own;
 #pragma unroll
@@ -121,47 +118,74 @@ __device__ void add_batch(const Params& p, const Tiling<T>& tiling, const Tile& 
     const int down = __fdividef(within + 0.5f, width);  // Exact for numbers this small.
     const int row = __shfl_sync(cuda::kAllLanes, rows.begin, box) + down;
     const int column = __shfl_sync(cuda::kAllLanes, columns.begin, box) + within - down * width;
-    const auto y = cuda::load_pack<2>(weights.down + (box * tile.bins.y + row) * kTileHeight);
-    const auto x = cuda::load_pack<2>(weights.across + (box * tile.bins.x + column) * weights.kColumnPitch + 2 * quad);
+    const auto y = cuda::load_pack<2>(weights.down + (box * p.bins_y + row) * kTileHeight);
+    const auto x = cuda::load_pack<2>(weights.across + (box * p.bins_x + column) * weights.kColumnPitch + 2 * quad);
     lists[quad].weights[lane] = {{y[0] * x[0], y[0] * x[1], y[1] * x[0], y[1] * x[1]}};
-    lists[quad].bins[lane] = (visitors[box] * p.bins_y + tile.first_bin.y + row) * p.bins_x + tile.first_bin.x + column;
+    lists[quad].bins[lane] = (visitors[box] * p.bins_y + row) * p.bins_x + column;
     __syncwarp();
     add_listed(tiling, lists[quad], min(cuda::kWarp, total - first), channels, sums);
     __syncwarp();
   }
 }
 
-// A lane holds channels of a pixel. Planar maps want 16 pixels of a channel, so the block turns a row at a time.
+// Lanes that took turns along the list combine their sums.
 template <class T>
-__device__ void store_tile(const Params& p, const Tiling<T>& tiling, const Tile& tile, T* corner, int channels,
-                           Sums<T>& sums) {
+__device__ void combine_turns(const Tiling<T>& tiling, Sums<T>& sums) {
   using C = Channels<T>;
-  constexpr int kPitch = cuda::kWarp * C::kPerLane + C::kVector;
-  const Map& map = p.maps[tile.level];
-  const int lanes = 1 << tiling.lane_bits;
-  for (int distance = lanes; distance < cuda::kWarp; distance *= 2) {
+  for (int distance = 1 << tiling.lane_bits; distance < cuda::kWarp; distance *= 2) {
 #pragma unroll
     for (int at = 0; at < kPixels * C::kPerLane; ++at) {
       auto& sum = sums[at / C::kPerLane][at / C::kVector % C::kVectors][at % C::kVector];
       sum += __shfl_xor_sync(cuda::kAllLanes, sum, distance);
     }
   }
+}
+
+// Calls `store(x, channel, values)` for each vector that this lane holds of row `y` of the tile.
+template <class T, class Store>
+__device__ void for_each_vector(const Tiling<T>& tiling, const Sums<T>& sums, int y, int columns, int channels,
+                                Store store) {
+  using C = Channels<T>;
+  const int lanes = 1 << tiling.lane_bits;
+#pragma unroll
+  for (int at = 0; at < 2 * C::kVectors; ++at) {
+    const int x = threadIdx.x / cuda::kWarp * 2 + at % 2;
+    const int channel = (at / 2 * lanes + cuda::lane_number()) * C::kVector;
+    if (cuda::lane_number() < lanes && channel < channels && x < columns)
+      store(x, channel, sums[2 * y + at % 2][at / 2]);
+  }
+}
+
+template <class T>
+__device__ void store_part(const Map& map, const Tiling<T>& tiling, const Tile& tile, Wide<T>* image, int channels,
+                           const Sums<T>& sums) {
+#pragma unroll
+  for (int y = 0; y < kTileHeight; ++y) {
+    if (tile.top + y >= map.height) break;
+    for_each_vector(tiling, sums, y, map.width - tile.left, channels, [&](int x, int channel, const auto& values) {
+      cuda::store_pack(image + (tile.top + y) * tiling.partial.y + (tile.left + x) * tiling.partial.x + channel,
+                       values);
+    });
+  }
+}
+
+// A lane holds channels of a pixel. Planar maps want 16 pixels of a channel, so the block turns a row at a time.
+template <class T>
+__device__ void store_tile(const Map& map, const Tiling<T>& tiling, const Tile& tile, T* corner, int channels,
+                           const Sums<T>& sums) {
+  using C = Channels<T>;
+  constexpr int kPitch = cuda::kWarp * C::kPerLane + C::kVector;
   const bool is_direct = tiling.levels[tile.level].stores_vectors;
-  const int channel_step = map.c * tiling.sensitive_bins.divisor;
+  const int channel_step = map.c;
   T* turned = cuda::dynamic_shared<T>();
 #pragma unroll
   for (int y = 0; y < kTileHeight; ++y) {
     if (tile.top + y >= map.height) break;
     if (!is_direct) __syncthreads();
-#pragma unroll
-    for (int at = 0; at < 2 * C::kVectors; ++at) {
-      const int x = threadIdx.x / cuda::kWarp * 2 + at % 2;
-      const int channel = (at / 2 * lanes + cuda::lane_number()) * C::kVector;
-      if (cuda::lane_number() >= lanes || channel >= channels || tile.left + x >= map.width) continue;
-      const auto values = cuda::narrow_pack<T>(sums[2 * y + at % 2][at / 2]);
-      is_direct ? cuda::store_pack(corner + y * map.y + x * map.x + channel, values)
-                : cuda::store_pack(turned + x * kPitch + channel, values);
-    }
+    for_each_vector(tiling, sums, y, map.width - tile.left, channels, [&](int x, int channel, const auto& values) {
+      is_direct ? cuda::store_pack(corner + y * map.y + x * map.x + channel, cuda::narrow_pack<T>(values))
+                : cuda::store_pack(turned + x * kPitch + channel, cuda::narrow_pack<T>(values));
+    });
     if (is_direct) continue;
     __syncthreads();
     const int x = threadIdx.x % kTileWidth;
@@ -182,7 +206,7 @@ template <class T>
 __global__ void __launch_bounds__(kTileThreads, 4)
     gather_tiles(const __grid_constant__ Params p, const __grid_constant__ Tiling<T> tiling) {
   using C = Channels<T>;
-  __shared__ int visitors[2 * kTileThreads];
+  __shared__ int visitors[kMostVisitors];
   Tile tile{};
   while (blockIdx.x < tiling.levels[tile.level].first_block) ++tile.level;
   const Level& level = tiling.levels[tile.level];
@@ -190,10 +214,7 @@ __global__ void __launch_bounds__(kTileThreads, 4)
   tile.left = level.across.peel(tile.image) * kTileWidth;
   tile.top = level.down.peel(tile.image) * kTileHeight;
   const int first_channel = tiling.slabs.peel(tile.image) * cuda::kWarp * C::kPerLane;
-  const int sensitive_bin = tiling.sensitive_bins.peel(tile.image);
-  const bool one_bin = is_position_sensitive(p.method);
-  tile.first_bin = one_bin ? int2{sensitive_bin % p.bins_x, sensitive_bin / p.bins_x} : int2{0, 0};
-  tile.bins = one_bin ? int2{1, 1} : int2{p.bins_x, p.bins_y};
+  const int part = tiling.groups.parts.peel(tile.image);
 
   const T* channels[C::kVectors];
 #pragma unroll
@@ -201,36 +222,37 @@ __global__ void __launch_bounds__(kTileThreads, 4)
     const int vector = (v << tiling.lane_bits) + (cuda::lane_number() & ((1 << tiling.lane_bits) - 1));
     channels[v] = tiling.gradients + min(first_channel + vector * C::kVector, tiling.padded - C::kVector);
   }
-  const TileWeights<Wide<T>> weights(tile.bins, tiling.batch);
-  const unsigned end = tiling.starts[image_key(&p, tile.level, tile.image) + 1];
+  const TileWeights<Wide<T>> weights(p, tiling.batch);
   Sums<T> sums = {};
-  for (unsigned at = tiling.starts[image_key(&p, tile.level, tile.image)]; at < end;) {
-    int count = 0;
-    for (; at < end && count <= kTileThreads; at += kTileThreads) {
-      const int number = tiling.order[min(at + threadIdx.x, end - 1)];
-      count += list_visitors(p, tile, tiling.boxes, number, at + threadIdx.x < end, visitors + count);
-    }
+  for (auto pending = tiling.groups.part_of(image_key(&p, tile.level, tile.image), part);
+       pending.begin < pending.end;) {
+    const int count = list_visitors(tiling.groups, pending, visitors, [&](const Box<Wide<T>>& box) {
+      const Range<int> rows = box.rows;
+      const Range<int> columns = box.columns;
+      return meets(rows, tile.top, kTileHeight) && meets(columns, tile.left, kTileWidth);
+    });
     for (int first = 0; first < count; first += tiling.batch) {
       const int boxes = min(tiling.batch, count - first);
       if (first > 0) __syncthreads();
       for (int number = threadIdx.x; number < boxes * tiling.items.divisor; number += kTileThreads) {
         int slot = number;
         const int item = tiling.items.peel(slot);
-        weights.fill(p, tile, tiling.boxes[visitors[first + slot]], slot, item);
+        weights.fill(p, tile, tiling.groups.boxes[visitors[first + slot]], slot, item);
       }
       __syncthreads();
-      add_batch(p, tiling, tile, weights, visitors + first, boxes, channels, sums);
+      add_batch(p, tiling, weights, visitors + first, boxes, channels, sums);
     }
   }
+  combine_turns(tiling, sums);
   const Map& map = p.maps[tile.level];
-  const Long channel = first_channel * tiling.sensitive_bins.divisor + sensitive_bin;
-  T* corner = tiling.maps[tile.level] + tile.image * map.n + channel * map.c + tile.top * map.y + tile.left * map.x;
-  store_tile(p, tiling, tile, corner, min(Long{cuda::kWarp * C::kPerLane}, p.channels - first_channel), sums);
-}
-
-template <class T>
-int weights_bytes_per_box(const Params& p) {
-  return TileWeights<Wide<T>>::bytes_per_box(is_position_sensitive(p.method) ? int2{1, 1} : int2{p.bins_x, p.bins_y});
+  const int count = min(Long{cuda::kWarp * C::kPerLane}, p.channels - first_channel);
+  if (tiling.groups.parts.divisor > 1) {
+    Wide<T>* image = tiling.parts + part * tiling.partial.part + tile.image * tiling.partial.n + first_channel;
+    return store_part(map, tiling, tile, image, count, sums);
+  }
+  T* corner =
+      tiling.maps[tile.level] + tile.image * map.n + first_channel * map.c + tile.top * map.y + tile.left * map.x;
+  store_tile(map, tiling, tile, corner, count, sums);
 }
 
 // Fills in the sizes, and returns the number of blocks.
@@ -241,21 +263,18 @@ Long lay_out(const Problem& problem, Tiling<T>& tiling) {
   tiling.padded = static_cast<int>(padded_channels<T>(p.channels));
   tiling.slabs = cuda::Divider(ceil_div<Long>(p.channels, cuda::kWarp * C::kPerLane));
   tiling.lane_bits = cuda::bits_for(lesser<Long>(ceil_div<Long>(p.channels, C::kPerLane), cuda::kWarp));
-  tiling.sensitive_bins = cuda::Divider(problem.map_channels() / p.channels);
-  tiling.items = cuda::Divider(is_position_sensitive(p.method) ? 2 : p.bins_y + p.bins_x);
-  tiling.batch = lesser(kWeightsBytes / weights_bytes_per_box<T>(p), cuda::kWarp);
+  tiling.items = cuda::Divider(p.bins_y + p.bins_x);
+  tiling.batch = lesser(kWeightsBytes / TileWeights<Wide<T>>::bytes_per_box(p), cuda::kWarp);
   Long blocks = 0;
   for (int number = p.levels - 1; number >= 0; --number) {
     const Map& map = p.maps[number];
     tiling.maps[number] = typed<T>(problem.maps[number]);
-    const bool vectors = map.c * tiling.sensitive_bins.divisor == 1 &&
-                         (p.channels | map.n | map.y | map.x) % C::kVector == 0 &&
+    const bool vectors = map.c == 1 && (p.channels | map.n | map.y | map.x) % C::kVector == 0 &&
                          cuda::is_aligned(problem.maps[number], cuda::kVectorBytes);
     const Level& level =
         tiling.levels[number] = {cuda::Divider(ceil_div(map.width, kTileWidth)),
                                  cuda::Divider(ceil_div(map.height, kTileHeight)), static_cast<int>(blocks), vectors};
-    blocks +=
-        p.images * level.across.divisor * level.down.divisor * tiling.slabs.divisor * tiling.sensitive_bins.divisor;
+    blocks += p.images * level.across.divisor * level.down.divisor * tiling.slabs.divisor;
   }
   return blocks;
 }
@@ -265,23 +284,23 @@ void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   Tiling<T> tiling{};
   const Long blocks = lay_out(problem, tiling);
+  const Long parts = parts_for(p, blocks, knob("TB", 1024), knob("TL", 16));
+  tiling.partial = PartialMaps(problem, tiling.padded);
   T* gradients = nullptr;
-  cuda::Launcher launcher(context);
-  const BoxesByImage<T> grouped = group_boxes<T>(
-      launcher, problem, [&](Carver& carver) { gradients = carver.take<T>(p.boxes * problem.bins() * tiling.padded); });
+  tiling.groups = make_groups<T>(context, problem, parts, [&](Carver& carver) {
+    tiling.gradients = gradients = carver.take<T>(p.boxes * problem.bins() * tiling.padded);
+    tiling.parts = carver.take<Wide<T>>(tiling.partial.room(parts));
+  });
   launch_repack<T>(context, {p.boxes, p.channels, p.bins_y, p.bins_x}, {p.k, p.c, p.y, p.x}, typed<T>(problem.pooled),
                    gradients);
-  tiling.gradients = gradients;
-  tiling.boxes = grouped.boxes;
-  tiling.order = grouped.sort.order;
-  tiling.starts = grouped.starts;
-  cuda::launch(context, gather_tiles<T>, {blocks, kTileThreads, kWeightsBytes}, p, tiling);
+  cuda::launch(context, gather_tiles<T>, {blocks * parts, kTileThreads, kWeightsBytes}, p, tiling);
+  join_parts<T>(context, problem, parts, tiling.partial, tiling.parts);
 }
 
 }  // namespace
 
 bool tiles_applies(const Problem& problem) {
-  if (!is_upright_and_small(problem) || problem.params.method == kPool) return false;
+  if (!is_upright_and_small(problem) || problem.params.method != kAlign) return false;
   bool fits = false;
   with_float_type(problem.dtype, [&](auto element) {
     Tiling<decltype(element)> tiling{};

@@ -1,5 +1,5 @@
 // The ROI gradients, written as a gather.
-// Owner:      one thread per element of the map's gradient.
+// Owner:      one thread per pixel of the map's gradient and run of channels, which share the geometry.
 // Repeatable: it adds its image's boxes in row order, and their bins in row-major order.
 // Cost:       a bit per box and tile says which boxes come near, so an element skips 32 distant ones at a time.
 #ifndef MILLPOND_ROI_PORTABLE_BACKWARD_H
@@ -11,7 +11,7 @@
 namespace millpond {
 namespace roi {
 
-enum { kMaskTile = 8, kMaskBits = 32 };
+enum { kMaskTile = 8, kMaskBits = 32, kLongestRun = 16 };
 
 MP_FN Long mask_tiles_across(Map map) { return ceil_div<Long>(map.width, kMaskTile); }
 MP_FN Long mask_tiles(Map map) { return ceil_div<Long>(map.height, kMaskTile) * mask_tiles_across(map); }
@@ -43,113 +43,172 @@ MP_FN void roi_mask_tiles(Boxes boxes, Order order, Out masks, P p, Long id) {
   masks[id] = mask;
 }
 
-struct Pixel {
+// In max mode each channel has a sample of its own, so there is no geometry to share.
+template <class P>
+MP_FN int run_length(P p) {
+  return p->method == kAlignMax ? 1 : kLongestRun;
+}
+
+// A position-sensitive operator has a map for each bin, their channels interleaved.
+template <class P>
+MP_FN Long maps_per_image(P p) {
+  return is_position_sensitive(p->method) ? bins_per_box(p) : 1;
+}
+
+// What one thread writes: `channels` of the output's channels from `channel` on, at one pixel.
+struct Run {
   Long image, channel;
+  int channels, sensitive_bin;
   int z, y, x;
 };
 
 template <class Real>
-MP_FN Real sample_weight(Map map, Point<Real> sample, Pixel pixel) {
-  return weight_on(tap_at(sample.y, map.height), pixel.y) * weight_on(tap_at(sample.x, map.width), pixel.x);
+struct RunSums {
+  Real at[kLongestRun];
+};
+
+template <class P>
+MP_FN Long runs_per_pixel(P p) {
+  return ceil_div<Long>(p->channels, run_length(p)) * maps_per_image(p);
 }
 
-// What one output owes to one pixel. `winner` is only meaningful for the methods that record one.
-template <class Real, class P>
-MP_FN Real share_of(P p, Map map, Box<Real> box, Bin bin, Pixel pixel, int winner) {
-  if (p->method == kPool) return winner == pixel.y * map.width + pixel.x ? Real(1) : Real(0);
-  if (p->method == kAlignMax) {
-    const SampleRanges near = samples_over(box, bin, map);
-    const int per_row = near.x.end - near.x.begin;
-    if (winner < 0 || per_row <= 0 || winner / per_row >= near.y.end - near.y.begin) return 0;
-    return sample_weight(map, sample_point(box, bin, near.y.begin + winner / per_row, near.x.begin + winner % per_row),
-                         pixel);
+template <class P>
+MP_FN Run run_at(P p, Map map, Long id) {
+  const Long plane = static_cast<Long>(map.depth) * map.height * map.width;
+  const auto flat = static_cast<int>(id % plane);
+  const Long number = id / plane % runs_per_pixel(p);
+  const Long channel = number / maps_per_image(p) * run_length(p);
+  return {id / plane / runs_per_pixel(p),
+          channel,
+          static_cast<int>(lesser<Long>(p->channels - channel, run_length(p))),
+          static_cast<int>(number % maps_per_image(p)),
+          flat / map.width / map.height,
+          flat / map.width % map.height,
+          flat % map.width};
+}
+
+template <class Real>
+MP_FN Real sample_weight(Map map, Point<Real> sample, Run run) {
+  return weight_on(tap_at(sample.y, map.height), run.y) * weight_on(tap_at(sample.x, map.width), run.x);
+}
+
+template <class Real>
+MP_FN Real winning_sample_weight(Map map, Box<Real> box, Bin bin, Run run, int winner) {
+  const SampleRanges near = samples_over(box, bin, map);
+  const int per_row = near.x.end - near.x.begin;
+  if (winner < 0 || per_row <= 0 || winner / per_row >= near.y.end - near.y.begin) return 0;
+  return sample_weight(map, sample_point(box, bin, near.y.begin + winner / per_row, near.x.begin + winner % per_row),
+                       run);
+}
+
+template <class Real>
+MP_FN Real rotated_bin_weight(Map map, Box<Real> box, Bin bin, Run run) {
+  const SampleRanges near = samples_around(box, bin, {static_cast<Real>(run.y), static_cast<Real>(run.x)}, {1, 1});
+  Real sum = 0;
+  for (int y = near.y.begin; y < near.y.end; ++y) {
+    for (int x = near.x.begin; x < near.x.end; ++x) sum += sample_weight(map, sample_point(box, bin, y, x), run);
   }
-  if (p->method == kAlignRotated) {
-    const SampleRanges near =
-        samples_around(box, bin, {static_cast<Real>(pixel.y), static_cast<Real>(pixel.x)}, {1, 1});
-    Real sum = 0;
-    for (int y = near.y.begin; y < near.y.end; ++y) {
-      for (int x = near.x.begin; x < near.x.end; ++x) sum += sample_weight(map, sample_point(box, bin, y, x), pixel);
-    }
-    return sum / samples_per_bin(box);
-  }
-  const Real down = bin_weight(p->method, box.y, bin.y, pixel.y, map.height);
-  if (down == 0) return 0;
-  const Real deep = p->is_3d != 0 ? bin_weight(p->method, box.z, bin.z, pixel.z, map.depth) : Real(1);
-  return deep * down * bin_weight(p->method, box.x, bin.x, pixel.x, map.width);
+  return sum / samples_per_bin(box);
 }
 
 struct BinRanges {
   Range<int> z, y, x;
 };
 
+template <class P>
+MP_FN BinRanges sensitive_bin_of(P p, Run run) {
+  const int y = run.sensitive_bin / p->bins_x;
+  const int x = run.sensitive_bin % p->bins_x;
+  return {{0, 1}, {y, y + 1}, {x, x + 1}};
+}
+
 template <class Real, class P>
-MP_FN BinRanges bins_around(P p, Box<Real> box, Pixel pixel) {
-  if (is_position_sensitive(p->method)) {
-    const auto number = static_cast<int>(pixel.channel % bins_per_box(p));
-    return {{0, 1}, {number / p->bins_x, number / p->bins_x + 1}, {number % p->bins_x, number % p->bins_x + 1}};
-  }
-  const Point<Real> at = into_box(box, static_cast<Real>(pixel.y), static_cast<Real>(pixel.x));
+MP_FN BinRanges bins_around(P p, Box<Real> box, Run run) {
+  if (is_position_sensitive(p->method)) return sensitive_bin_of(p, run);
+  const Point<Real> at = into_box(box, static_cast<Real>(run.y), static_cast<Real>(run.x));
   const Real reach = magnitude(box.cosine) + magnitude(box.sine);
-  return {bins_near(box.z, p->bins_z, static_cast<Real>(pixel.z - 1), static_cast<Real>(pixel.z + 1)),
+  return {bins_near(box.z, p->bins_z, static_cast<Real>(run.z - 1), static_cast<Real>(run.z + 1)),
           bins_near(box.y, p->bins_y, at.y - reach, at.y + reach),
           bins_near(box.x, p->bins_x, at.x - reach, at.x + reach)};
 }
 
+// `gradients` and `winners` point at the run's first channel of one bin. roi_pool gives all or nothing.
 template <class T, class In, class Winners, class P>
-MP_FN Wide<T> gradient_from_box(In grad_output, Winners winners, P p, Box<Wide<T>> box, Long number, Pixel pixel) {
+MP_FN RunSums<Wide<T>> add_bin(RunSums<Wide<T>> sums, In gradients, Winners winners, P p, Run run, Wide<T> share) {
+  const int pixel = run.y * p->maps[p->level].width + run.x;
+  MP_UNROLL
+  for (int c = 0; c < kLongestRun; ++c) {
+    if (c >= run.channels || (p->method == kPool && winners[c * bins_per_box(p)] != pixel)) continue;
+    const T gradient = gradients[c * p->c];
+    sums.at[c] += (p->method == kPool ? Wide<T>(1) : share) * widen(gradient);
+  }
+  return sums;
+}
+
+template <class T, class In, class Winners, class P>
+MP_FN RunSums<Wide<T>> add_box(RunSums<Wide<T>> sums, In grad_output, Winners winners, P p, Box<Wide<T>> box,
+                               Long number, Run run) {
+  using Real = Wide<T>;
   const Map map = p->maps[p->level];
-  const BinRanges near = bins_around(p, box, pixel);
-  const Long channel = is_position_sensitive(p->method) ? pixel.channel / bins_per_box(p) : pixel.channel;
-  const Long first_winner = (number * p->channels + channel) * bins_per_box(p);
-  Wide<T> sum = 0;
+  const BinRanges near = bins_around(p, box, run);
+  const bool separates = p->method != kAlignMax && p->method != kAlignRotated;
   for (int z = near.z.begin; z < near.z.end; ++z) {
+    const Real deep = p->is_3d != 0 ? bin_weight(p->method, box.z, z, run.z, map.depth) : Real(1);
     for (int y = near.y.begin; y < near.y.end; ++y) {
-      for (int x = near.x.begin; x < near.x.end; ++x) {
-        const int winner = p->has_winners != 0 ? int(winners[first_winner + y * p->bins_x + x]) : -1;
-        const Wide<T> share = share_of(p, map, box, {z, y, x}, pixel, winner);
+      const Real down = separates ? deep * bin_weight(p->method, box.y, y, run.y, map.height) : Real(1);
+      for (int x = near.x.begin; x < near.x.end && down != 0; ++x) {
+        const Long winner = ((number * p->channels + run.channel) * p->bins_y + y) * p->bins_x + x;
+        const Real share = separates                ? down * bin_weight(p->method, box.x, x, run.x, map.width)
+                           : p->method == kAlignMax ? winning_sample_weight(map, box, {z, y, x}, run, winners[winner])
+                                                    : rotated_bin_weight(map, box, {z, y, x}, run);
         if (share == 0) continue;
-        const T gradient = grad_output[number * p->k + channel * p->c + z * p->z + y * p->y + x * p->x];
-        sum += share * widen(gradient);
+        sums = add_bin<T>(sums, grad_output + number * p->k + run.channel * p->c + z * p->z + y * p->y + x * p->x,
+                          winners + (p->has_winners != 0 ? winner : 0), p, run, share);
       }
     }
   }
-  return sum;
+  return sums;
 }
 
-template <class P>
-MP_FN Pixel pixel_at(P p, Map map, Long id) {
-  const Long channels = is_position_sensitive(p->method) ? p->channels * bins_per_box(p) : p->channels;
-  const Long plane = static_cast<Long>(map.depth) * map.height * map.width;
-  const bool channels_last = map.c == 1;
-  const auto flat = static_cast<int>(channels_last ? id / channels % plane : id % plane);
-  return {id / (channels * plane), channels_last ? id % channels : id / plane % channels, flat / map.width / map.height,
-          flat / map.width % map.height, flat % map.width};
+template <class Real, class P>
+MP_FN bool reaches(P p, Box<Real> box, Run run) {
+  if (!is_position_sensitive(p->method)) return meets(box.rows, run.y, 1) && meets(box.columns, run.x, 1);
+  const BinRanges bin = sensitive_bin_of(p, run);
+  return meets(axis_reach(box.y, bin.y, p->maps[0].height), run.y, 1) &&
+         meets(axis_reach(box.x, bin.x, p->maps[0].width), run.x, 1);
+}
+
+// The first sorted box in [at, end) that reaches the run's pixel, or `end`. Threads that run in step search apart, and
+// then all have a box to add.
+template <class Real, class Boxes, class Numbers, class P>
+MP_FN Long next_visitor(Boxes boxes, Numbers order, Numbers tile_masks, P p, Run run, Long at, Long end) {
+  while (at < end) {
+    const unsigned rest = tile_masks[at / kMaskBits] >> at % kMaskBits;
+    at = rest == 0 ? (at | (kMaskBits - 1)) : at + trailing_zeros(rest);
+    if (rest != 0 && at < end && reaches<Real>(p, boxes[order[at]], run)) return at;
+    ++at;
+  }
+  return end;
 }
 
 template <class T, class In, class Winners, class Boxes, class Numbers, class Out, class P>
 MP_FN void roi_backward(In grad_output, Winners winners, Boxes boxes, Numbers order, Numbers starts, Numbers masks,
                         Out grad_map, P p, Long id) {
   const Map map = p->maps[p->level];
-  const Pixel pixel = pixel_at(p, map, id);
-  const Long tile = pixel.y / kMaskTile * mask_tiles_across(map) + pixel.x / kMaskTile;
-  const Long first_word = tile * ceil_div<Long>(p->boxes, kMaskBits);
-  const Long end = starts[image_key(p, p->level, pixel.image) + 1];
-  Wide<T> sum = 0;
-  for (Long at = starts[image_key(p, p->level, pixel.image)]; at < end; ++at) {
-    const unsigned rest = masks[first_word + at / kMaskBits] >> at % kMaskBits;
-    if (rest == 0) {
-      at |= kMaskBits - 1;
-      continue;
-    }
-    at += trailing_zeros(rest);
-    if (at >= end) break;
-    const Box<Wide<T>> box = boxes[order[at]];
-    if (!meets(box.rows, pixel.y, 1) || !meets(box.columns, pixel.x, 1)) continue;
-    sum += gradient_from_box<T>(grad_output, winners, p, box, order[at], pixel);
+  const Run run = run_at(p, map, id);
+  const Long tile = run.y / kMaskTile * mask_tiles_across(map) + run.x / kMaskTile;
+  const Numbers tile_masks = masks + tile * ceil_div<Long>(p->boxes, kMaskBits);
+  const Long end = starts[image_key(p, p->level, run.image) + 1];
+  RunSums<Wide<T>> sums = {};
+  for (Long at = starts[image_key(p, p->level, run.image)]; at < end; ++at) {
+    at = next_visitor<Wide<T>>(boxes, order, tile_masks, p, run, at, end);
+    if (at < end) sums = add_box<T>(sums, grad_output, winners, p, boxes[order[at]], order[at], run);
   }
-  grad_map[pixel.image * map.n + pixel.channel * map.c + pixel.z * map.z + pixel.y * map.y + pixel.x * map.x] =
-      narrow<T>(sum);
+  const Long pixel = run.image * map.n + run.sensitive_bin * map.c + run.z * map.z + run.y * map.y + run.x * map.x;
+  MP_UNROLL
+  for (int c = 0; c < kLongestRun; ++c) {
+    if (c < run.channels) grad_map[pixel + (run.channel + c) * maps_per_image(p) * map.c] = narrow<T>(sums.at[c]);
+  }
 }
 
 }  // namespace roi

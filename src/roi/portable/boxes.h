@@ -72,10 +72,12 @@ MP_FN BoxAxis<Real> upright_axis(P p, Real low, Real high, int bins) {
   return sampled_axis(low - shift, (high - shift) - (low - shift), bins, p->sampling_ratio, p->aligned != 0);
 }
 
+// At least the pixels that these bins read.
 template <class Real>
-MP_FN Range<int> axis_reach(BoxAxis<Real> axis, int bins, int size) {
-  const Real end = axis.start + static_cast<Real>(bins) * axis.bin;
-  return pixels_reached(lesser(axis.start, end), greater(axis.start, end), size);
+MP_FN Range<int> axis_reach(BoxAxis<Real> axis, Range<int> bins, int size) {
+  const Real start = axis.start + static_cast<Real>(bins.begin) * axis.bin;
+  const Real end = axis.start + static_cast<Real>(bins.end) * axis.bin;
+  return pixels_reached(lesser(start, end), greater(start, end), size);
 }
 
 // The columns after the image number, in map pixels but for a rotated box's angle.
@@ -91,8 +93,8 @@ MP_FN Box<Real> upright_box(P p, Map map, Coordinates<Real> corners) {
   box.x = upright_axis(p, corners.at[0], corners.at[far], p->bins_x);
   box.y = upright_axis(p, corners.at[1], corners.at[far + 1], p->bins_y);
   if (p->is_3d != 0) box.z = upright_axis(p, corners.at[2], corners.at[5], p->bins_z);
-  box.rows = axis_reach(box.y, p->bins_y, map.height);
-  box.columns = axis_reach(box.x, p->bins_x, map.width);
+  box.rows = axis_reach(box.y, {0, p->bins_y}, map.height);
+  box.columns = axis_reach(box.x, {0, p->bins_x}, map.width);
   return box;
 }
 
@@ -117,38 +119,60 @@ MP_FN Box<Real> rotated_box(P p, Map map, Coordinates<Real> shape) {
   return box;
 }
 
+template <class Real>
+MP_FN Real area_of(Coordinates<Real> corners) {
+  return (corners.at[2] - corners.at[0]) * (corners.at[3] - corners.at[1]);
+}
+
 template <class Real, class P>
 MP_FN int pyramid_level(P p, Real area) {
   const Real octaves = log2(sqrt(area) / as_wide(p->canonical_size, area));
   return held(floor(static_cast<Real>(p->canonical_level) + octaves + Real(1e-6f)), 0, p->levels - 1);
 }
 
-// T is the type of the rows.
+// In the functions below, T is the type of the rows.
+template <class T, class In, class P>
+MP_FN Coordinates<Wide<T>> read_coordinates(In rows, P p, Long number) {
+  const int columns = p->is_3d != 0 ? 6 : p->method == kAlignRotated ? 5 : 4;
+  Coordinates<Wide<T>> given = {{0, 0, 0, 0, 0, 0}};
+  for (int column = 0; column < 6; ++column) {
+    if (column >= columns) break;
+    const T value = rows[number * p->box_row + (column + 1) * p->box_column];
+    given.at[column] = widen(value);
+  }
+  return given;
+}
+
+// The image that the first column names, or -1 if the batch has none such.
+template <class Real, class P>
+MP_FN int image_named(P p, Real value) {
+  const bool in_batch = value > -1 && value < static_cast<Real>(p->images) && p->images > 0;
+  return in_batch ? held(value, 0, static_cast<int>(p->images) - 1) : -1;
+}
+
 template <class T, class In, class Faults, class P>
 MP_FN Box<Wide<T>> read_box(In rows, Faults faults, P p, Long number) {
   using Real = Wide<T>;
   const bool rotated = p->method == kAlignRotated;
-  const int columns = p->is_3d != 0 ? 6 : rotated ? 5 : 4;
-  Coordinates<Real> given = {{0, 0, 0, 0, 0, 0}};
-  for (int column = 0; column < columns; ++column) {
-    const T value = rows[number * p->box_row + (column + 1) * p->box_column];
-    given.at[column] = widen(value);
-  }
-  const Real area = (given.at[2] - given.at[0]) * (given.at[3] - given.at[1]);
+  const T first = rows[number * p->box_row];
+  Coordinates<Real> given = read_coordinates<T>(rows, p, number);
+  const Real area = area_of(given);
   const int level = p->levels > 1 ? pyramid_level(p, area) : 0;
   const Map map = p->maps[level];
-  for (int column = 0; column < (rotated ? 4 : columns); ++column) given.at[column] *= as_wide(map.scale, area);
+  for (int column = 0; column < 6; ++column) {
+    if (column < 4 || !rotated) given.at[column] *= as_wide(map.scale, area);
+  }
 
   Box<Real> box = rotated ? rotated_box(p, map, given) : upright_box(p, map, given);
   box.level = level;
   if (p->levels > 1 && area < 0) box.y.samples = 0;  // It has no level, and so gives zeros.
 
-  const T first = rows[number * p->box_row];
-  const Real image = widen(first);
-  const bool in_batch = image > -1 && image < static_cast<Real>(p->images) && p->images > 0;
-  if (!in_batch) report_fault(faults, Fault{bit_cast<int>(static_cast<float>(image)), p->images, number, true});
-  const bool usable = in_batch && is_finite(box.z) && is_finite(box.y) && is_finite(box.x);
-  box.image = usable ? held(image, 0, static_cast<int>(p->images) - 1) : -1;
+  box.image = image_named(p, widen(first));
+  if (box.image < 0) {
+    report_fault(faults, Fault{bit_cast<int>(static_cast<float>(widen(first))), p->images, number, true});
+  }
+  if (!is_finite(box.z) || !is_finite(box.y) || !is_finite(box.x)) box.image = -1;
+  if (box.image < 0) box.rows = {0, 0};
   return box;
 }
 

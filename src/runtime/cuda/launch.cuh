@@ -76,3 +76,10 @@ __device__ T* dynamic_shared() {
 }
 
 }  // namespace millpond::cuda
+#include <cstdlib>  // KNOB
+namespace millpond {
+inline Long knob(const char* n, Long d) {
+  const char* v = getenv(n);
+  return v ? atol(v) : d;
+}
+}  // namespace millpond

@@ -17,6 +17,12 @@ __device__ T shuffle(const T& value, int from_lane) {
   return bit_cast<T>(words);
 }
 
+__device__ inline int sum_over_warp(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
 // The active lanes whose key equals this lane's, or this lane alone if it is not active.
 __device__ inline unsigned peers_of(unsigned key, bool active) {
   const unsigned peers = __match_any_sync(kAllLanes, key) & __ballot_sync(kAllLanes, active);
