@@ -102,8 +102,8 @@ def test_planted_surplus_threads_that_add_again_are_caught():
     )
     adds = replacing(
         "if (c < run.channels) grad_map[",
-        "const float before = c < run.channels ? widen(grad_map[pixel + (run.channel + c) * map.c]) : 0;\n"
-        "if (before == before) sums.at[c] += before;\n"
+        "const Long own = pixel + (run.channel + c) * maps_per_image(p) * map.c;\n"
+        "if (c < run.channels && widen(grad_map[own]) == widen(grad_map[own])) sums.at[c] += widen(grad_map[own]);\n"
         "if (c < run.channels) grad_map[",
     )
     with unguarded(Simulator(lambda source: adds(wraps(source)))):

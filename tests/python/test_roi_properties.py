@@ -114,6 +114,24 @@ def test_matches_the_oracle(target, kernel, method, seeds):
     assert forced.calls > 0 or not kernel
 
 
+@pytest.mark.parametrize("count", [3000, 20000])
+@pytest.mark.parametrize("channels", [3, 21])
+@pytest.mark.parametrize("method", UPRIGHT)
+def test_thousands_of_boxes_on_a_small_map(device, method, channels, count):
+    """A GPU splits an image's boxes into parts, and groups a long list by sorting."""
+    rng = np.random.default_rng(count + channels)
+    dtype, layout = pick(rng, [torch.float32, torch.float16]), pick(rng, LAYOUTS)
+    x = random_values(rng, (2, channels * (4 if method.startswith("ps_") else 1), 11, 35), dtype)
+    x = layout(x.to(device)).requires_grad_()
+    boxes, drawn = draw_boxes(rng, 30, 2, [11, 35]), rng.integers(30, size=count)
+    values, pullback = oracle.pool_boxes(method, array(x), boxes, (2, 2), 1)
+    y = getattr(millpond, method)(x, torch.tensor(boxes[drawn], dtype=torch.float32, device=device), 2)
+    assert_close(y, values[drawn], scale=4)
+    grad, totals = random_values(rng, y.shape, dtype).to(device), np.zeros_like(values)
+    np.add.at(totals, drawn, array(grad))
+    assert_close(torch.autograd.grad(y, x, grad)[0], pullback(totals), scale=4 + pullback(abs(totals)).max())
+
+
 @pytest.mark.parametrize("method", ["roi_align", "ps_roi_align", "ps_roi_pool", "rotated", "3d"])
 def test_backward_is_the_transpose_of_forward(device, method, seeds):
     """For any corners at all, including those where rounding decides."""
