@@ -71,6 +71,16 @@ nb::tuple forward(const Runtime& runtime, nb::handle self, nb::handle index, nb:
   return nb::make_tuple(result.array, record.array, plan);
 }
 
+// A gradient that follows a plan writes its rows in sorted order, which is slow unless they are whole cache lines.
+bool has_long_rows(const TensorView& index, const Dims& src_shape, int dim, DType dtype) {
+  auto bytes = static_cast<double>(size_of(dtype));
+  for (int axis = std::min(index.shape.size(), src_shape.size()) - 1; axis > dim && axis >= 0; --axis) {
+    if (index.shape[axis] > 1 && index.strides[axis] != 0) break;
+    bytes *= static_cast<double>(src_shape[axis]);
+  }
+  return bytes >= 128;
+}
+
 // `saved` is (record, src, out, self), each of which may be None.
 nb::object backward(const Runtime& runtime, nb::handle grad, nb::handle index, nb::handle src_shape, nb::handle plan,
                     const nb::tuple& saved, bool of_self, const nb::tuple& options) {
@@ -78,7 +88,7 @@ nb::object backward(const Runtime& runtime, nb::handle grad, nb::handle index, n
   const TensorView g = call.view("input", grad);
   const TensorView targets = call.view("index", index);
   const Dims shape = call.integers("shape", src_shape);
-  call.params.plan = call.view_if_given("plan", plan);
+  if (has_long_rows(targets, shape, call.params.dim, g.dtype)) call.params.plan = call.view_if_given("plan", plan);
   const ScatterSaved views{call.view_if_given("record", saved[0]), call.view_if_given("src", saved[1]),
                            call.view_if_given("out", saved[2]), call.view_if_given("self", saved[3])};
   const Allocated result = call.allocate(of_self ? g.shape : shape, g.dtype);

@@ -28,13 +28,18 @@ inline Walk walk_over(const Dims& shape, const Dims& from, const Dims& to, int b
 MP_KERNEL(CopyStrided, copy_strided);
 
 template <class Launcher>
-void copy_tensor(Launcher& launcher, const ConstTensorView& from, const TensorView& to) {
+void copy_elements(Launcher& launcher, const ConstTensorView& from, const TensorView& to) {
   const Walk walk = walk_over(to.shape, from.strides, to.strides, 0, to.shape.size());
   with_type_of_size(size_of(to.dtype), [&](auto element) {
     using T = decltype(element);
     launcher.template launch<CopyStrided, T>(count_elements("tensor", to.shape), walk, typed<T>(from.data),
                                              typed<T>(to.data));
   });
+}
+
+template <class Launcher>
+void copy_tensor(Launcher& launcher, const ConstTensorView& from, const TensorView& to) {
+  copy_elements(launcher, from, to);
 }
 
 }  // namespace millpond

@@ -47,7 +47,7 @@ struct SortedEntries {
     params.chunk_bits = chunk_bits;
     while (params.levels < kMostLevels && chunks_at(&params, params.levels + 1) >= kLeastChunks) ++params.levels;
     // A record is written for every target anyway. Otherwise, visiting every slot only pays if it replaces a copy.
-    const bool wide = params.inner >= 8;
+    const bool wide = params.inner >= 32;
     params.by_entries = params.has_record == 0 && params.slots > params.entries && (params.in_place != 0 || !wide);
   }
 

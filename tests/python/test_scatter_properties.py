@@ -26,7 +26,7 @@ FLOAT_KERNELS = {
     "cpu": ["portable"],
     **{name: ["sorted", "table"] for name in INSTRUCTION_SETS},
     "metal": [""],
-    "cuda": ["portable", "sorted", "atomics", "bins", "scan", "spread"],
+    "cuda": ["portable", "sorted", "atomics", "fixed_point", "bins", "scan", "spread"],
 }
 INTEGER_KERNELS = FLOAT_KERNELS | {"cuda": ["portable", "atomics", "bins"]}
 
@@ -58,9 +58,9 @@ class Problem:
 def draw_problem(rng, device):
     """Group sizes fall on both sides of each level of chunks, and widths on both sides of a vector."""
     entries = pick(rng, [1, 7, 100, 700, 700, 5000, 40000])
-    widths = [(), (), (1,), (3,), (8,), (16,), (17,), (2, 4)] + [(136,), (264,)] * (entries <= 700)
+    widths = [(), (), (1,), (3,), (8,), (16,), (17,), (2, 4)] + [(136,), (264,), (131,)] * (entries <= 700)
     before, after = pick(rng, [(), (), (), (1,), (3,)]), pick(rng, widths[:5] if entries > 5000 else widths)
-    slots, dim = pick(rng, [1, 2, 30, 300, 3 * min(entries, 700)]), len(before)
+    slots, dim = pick(rng, [1, 2, 30, 300, pick(rng, [3, 5]) * min(entries, 700)]), len(before)
     src_shape = (*before, entries, *after)
     varies = pick(rng, [lambda axis: axis == dim] * 3 + [lambda axis: axis <= dim, lambda axis: True])
     values = rng.random([length if varies(axis) else 1 for axis, length in enumerate(src_shape)]) ** pick(rng, [1, 4])
@@ -133,6 +133,31 @@ def test_integers_are_exact(target, kernel, seeds):
                 forced.note()
                 check_in_place(problem, base, src, values)
     assert forced.calls > 0 or not kernel
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("slots", [9, 500])
+def test_fixed_point_sums_keep_each_target_s_own_scale(cuda, dtype, slots):
+    info = torch.finfo(dtype)
+    least = info.smallest_normal * info.eps
+    groups = [
+        ([least, 2 * least], 3 * least),
+        ([info.max, info.max, -info.max], info.max),
+        ([info.max, info.max], np.inf),
+        ([1, info.eps / 4, -1], info.eps / 4),
+        ([-0.0, -0.0], -0.0),
+        ([-0.0, 0.0], 0.0),
+        ([-np.inf, info.max, -np.inf], -np.inf),
+        ([np.inf, 1, -np.inf], np.nan),
+        ([1, np.nan], np.nan),
+    ]
+    src = torch.tensor([value for members, _ in groups for value in members], dtype=dtype, device=cuda)
+    index = torch.tensor([slot for slot, (members, _) in enumerate(groups) for _ in members], device=cuda)
+    with forcing("fixed_point") as forced:
+        y = millpond.index_add(src.new_full((slots,), -0.0), 0, index, src)
+        forced.note()
+    assert forced.calls == 1
+    assert list(map(repr, y.tolist())) == [repr(float(total)) for _, total in groups] + ["-0.0"] * (slots - len(groups))
 
 
 @pytest.mark.parametrize("width", [1, 8])

@@ -23,7 +23,8 @@ def number_boxes(boxes: Sequence[Tensor]) -> Tensor:
     """One tensor of boxes per image, as rows that start with the image's number."""
     rows = torch.cat(list(boxes))
     rows = rows.float() if rows.dtype.itemsize == 2 else rows  # 16 bits cannot count a large batch.
-    images = torch.cat([rows.new_full((each.shape[0], 1), image) for image, each in enumerate(boxes)])
+    numbers = torch.arange(len(boxes), dtype=rows.dtype, device=rows.device).unbind()
+    images = torch.cat([number.expand(each.shape[0], 1) for number, each in zip(numbers, boxes, strict=True)])
     return torch.cat([images, rows], 1)
 
 

@@ -5,11 +5,14 @@
 namespace millpond::roi {
 namespace {
 
-// Copying the maps to channels-last costs about as much as half as many strided outputs.
+// Copying the maps to channels-last costs about as much as half as many strided outputs. A few large bins read
+// as much as many small ones.
 bool repays_vectors(const Problem& problem) {
   Long elements = 0;
   for (int level = 0; level < problem.params.levels; ++level) elements += problem.map_elements(level);
-  return maps_are_vectors(problem) || (problem.params.channels >= 16 && elements + (1 << 21) < 2 * problem.outputs());
+  const Params& p = problem.params;
+  const Long outputs = p.boxes * p.channels * greater<Long>(problem.bins(), p.sampling_ratio > 0 ? 0 : 16);
+  return maps_are_vectors(problem) || (p.channels >= 16 && elements + (1 << 21) < 2 * outputs);
 }
 
 // A map is worth copying if the boxes would fetch most of its sectors anyway.

@@ -4,8 +4,9 @@
 // Cost:       weights separate into rows and columns, so a box's geometry is two short lists. Vector loads run along
 //             the channels and the output runs along the bins, so that kernel turns its results in shared memory.
 #include "roi/cuda/repack.cuh"
+#include "roi/launches.h"
 #include "roi/tap_lists.h"
-#include "runtime/cuda/faults.cuh"
+#include "runtime/cuda/launcher.cuh"
 
 namespace millpond::roi {
 namespace {
@@ -30,6 +31,7 @@ struct Slabs {
 template <class T>
 struct Tensors {
   const T* maps[kMostLevels];
+  const Box<Wide<T>>* boxes;  // Null if each block reads its own from the rows.
   const void* rows;
   bool rows_are_wide;
   cuda::FaultFlag faults;
@@ -37,7 +39,6 @@ struct Tensors {
   int* winners;
 };
 
-// Each block reads its own box, which is quicker than waiting for a kernel that reads them all.
 template <class T>
 __device__ void read_own_box(const Params& p, const Tensors<T>& tensors, int number, Box<Wide<T>>& box) {
   __builtin_assume(p.is_3d == 0 && p.method != kAlignRotated);
@@ -160,9 +161,12 @@ __global__ void __launch_bounds__(kMostThreads, 4)
   int number = blockIdx.x;
   const int first_channel = slabs.count.peel(number) * slabs.groups * V;
   const int slab_channels = min(slabs.groups * V, channels - first_channel);
-  __shared__ Box<Real> box;
-  if (threadIdx.x == 0) read_own_box(p, tensors, number, box);
-  __syncthreads();
+  __shared__ Box<Real> own;
+  if (tensors.boxes == nullptr) {
+    if (threadIdx.x == 0) read_own_box(p, tensors, number, own);
+    __syncthreads();
+  }
+  const Box<Real>& box = tensors.boxes == nullptr ? own : tensors.boxes[number];
   const Map& map = p.maps[box.level];
   const int per_row = kTakesMax ? 0 : taps_per_bin(p.method, box.y, p.sampling_ratio, map.height);
   const int per_column = kTakesMax ? 0 : taps_per_bin(p.method, box.x, p.sampling_ratio, map.width);
@@ -291,15 +295,22 @@ void launch(const Context& context, const Problem& problem) {
   Params p = problem.params;
   const bool copies = kIsVector && !maps_are_vectors(problem);
   const Long padded = padded_channels<T>(p.channels);
+  // A small problem would spend longer on another launch than its blocks spend on reading their boxes.
+  const bool reads_ahead = problem.outputs() > knob("RA", 1 << 22) || p.boxes > 4096;
+  Box<Wide<T>>* boxes = nullptr;
   T* packed[kMostLevels] = {};
   carve_workspace(context, [&](Carver& carver) {
+    boxes = carver.take<Box<Wide<T>>>(reads_ahead ? p.boxes : 0);
     for (int level = 0; copies && level < p.levels; ++level)
       packed[level] = carver.take<T>(p.images * problem.pixels(level) * padded);
   });
+  cuda::Launcher launcher(context);
+  if (reads_ahead) read_boxes<T>(launcher, problem, boxes);
   Tensors<T> tensors{{},
+                     boxes,
                      problem.rows,
                      problem.box_dtype != problem.dtype,
-                     cuda::fault_flag(context),
+                     launcher.faults(),
                      typed<T>(problem.pooled),
                      problem.winners};
   for (int level = 0; level < p.levels; ++level) {

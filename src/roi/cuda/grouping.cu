@@ -22,7 +22,7 @@ __device__ int key_of_row(const Params& p, const Row* rows, int number) {
   return image_key(&p, level, image_named(&p, widen(rows[number * p.box_row])));
 }
 
-// The blocks after the groups' read the boxes.
+// The blocks after the groups' read the boxes, with one warp each: a multiprocessor is slow to store many.
 template <class Row>
 __global__ void __launch_bounds__(kThreads)
     list_groups(const __grid_constant__ Params p, const Row* rows, Box<Wide<Row>>* boxes, unsigned* order,
@@ -30,8 +30,8 @@ __global__ void __launch_bounds__(kThreads)
   const int count = p.boxes;
   const int group = blockIdx.x;
   if (const int reader = group - image_key(&p, 0, -1) - 1; reader >= 0) {
-    const int number = reader * kThreads + threadIdx.x;
-    if (number < count) roi_read_boxes<Row>(rows, boxes, faults, &p, number);
+    const int number = reader * cuda::kWarp + threadIdx.x;
+    if (threadIdx.x < cuda::kWarp && number < count) roi_read_boxes<Row>(rows, boxes, faults, &p, number);
     return;
   }
   __shared__ int earlier[kWarps], members[kWarps];
@@ -96,7 +96,7 @@ Groups<Wide<T>> make_groups(const Context& context, const Problem& problem, Long
   });
   with_row_type<T>(problem, [&](auto row) {
     using Row = decltype(row);
-    cuda::launch(context, list_groups<Row>, {groups + ceil_div<Long>(p.boxes, kThreads), kThreads}, p,
+    cuda::launch(context, list_groups<Row>, {groups + ceil_div<Long>(p.boxes, cuda::kWarp), kThreads}, p,
                  typed<Row>(problem.rows), boxes, order, starts, launcher.faults());
   });
   return {boxes, order, starts, cuda::Divider(parts)};

@@ -7,7 +7,7 @@
 
 namespace millpond::roi {
 
-// A box that gives NaN may be listed under the image that it names. Its `rows` are empty.
+// A box that gives NaN may be listed under the image that it names. It reaches no pixel.
 template <class Real>
 struct Groups {
   const Box<Real>* boxes;

@@ -22,11 +22,12 @@ struct BinMaps {
   Groups<Wide<T>> groups;
   Wide<T>* parts;
   PartialMaps partial;
-  cuda::Divider across, down, slabs, bins_x, bins_y;
+  cuda::Divider across, down, shares, bins_x, bins_y;
+  int share;  // Channels of one block.
 };
 
 struct BinTile {
-  int top, left, row_bin, column_bin, first_channel, channels;
+  int image, part, top, left, row_bin, column_bin, first_channel, channels;
 };
 
 // A batch of boxes, in shared memory. The pitches spread them over the banks.
@@ -109,56 +110,72 @@ __device__ void store_channels(Element* first, int step, int count, const Pack<E
 }
 
 template <class T, int kChannels>
+__device__ void store_row(const Params& p, const BinMaps<T>& maps, const BinTile& tile, int y,
+                          const Pack<Wide<T>, kChannels>& sums) {
+  const Map& map = p.maps[0];
+  const int bins = p.bins_y * p.bins_x;
+  const int channel = tile.first_channel * bins + tile.row_bin * p.bins_x + tile.column_bin;
+  const int x = tile.left + cuda::lane_number();
+  if (x >= map.width || y >= map.height) return;
+  if (const PartialMaps& to = maps.partial; maps.groups.parts.divisor > 1) {
+    store_channels(maps.parts + tile.part * to.part + tile.image * to.n + channel * to.c + y * to.y + x, bins * to.c,
+                   tile.channels, sums);
+  } else {
+    store_channels(maps.map + tile.image * map.n + channel * map.c + y * map.y + x * map.x, bins * map.c, tile.channels,
+                   cuda::narrow_pack<T>(sums));
+  }
+}
+
+// A block takes several slabs of channels in turn. If the tile has few visitors, they share its list and weights.
+template <class T, int kChannels>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 2 : 4)
     gather_bins(const __grid_constant__ Params p, const __grid_constant__ BinMaps<T> maps) {
   using Real = Wide<T>;
   constexpr int kRows = kSumsPerThread / kChannels;
   __shared__ int visitors[kMostVisitors];
   __shared__ Batch<Real, kChannels> batch;
-  const Map& map = p.maps[0];
-  int image = blockIdx.x;
   BinTile tile;
-  tile.left = maps.across.peel(image) * kWarp;
-  tile.top = maps.down.peel(image) * batch.kHeight;
-  tile.column_bin = maps.bins_x.peel(image);
-  tile.row_bin = maps.bins_y.peel(image);
-  tile.first_channel = maps.slabs.peel(image) * kChannels;
-  tile.channels = min(Long{kChannels}, p.channels - tile.first_channel);
-  const int part = maps.groups.parts.peel(image);
+  tile.image = blockIdx.x;
+  tile.left = maps.across.peel(tile.image) * kWarp;
+  tile.top = maps.down.peel(tile.image) * batch.kHeight;
+  tile.column_bin = maps.bins_x.peel(tile.image);
+  tile.row_bin = maps.bins_y.peel(tile.image);
+  tile.first_channel = maps.shares.peel(tile.image) * maps.share;
+  tile.part = maps.groups.parts.peel(tile.image);
+  const int end_channel = min(Long{tile.first_channel + maps.share}, p.channels);
   const int warp = threadIdx.x / kWarp;
+  const auto visits = [&](const Box<Real>& box) {
+    const Range<int> rows = axis_reach(box.y, {tile.row_bin, tile.row_bin + 1}, p.maps[0].height);
+    const Range<int> columns = axis_reach(box.x, {tile.column_bin, tile.column_bin + 1}, p.maps[0].width);
+    return meets(rows, tile.top, batch.kHeight) & meets(columns, tile.left, kWarp);
+  };
 
-  Pack<Real, kChannels> sums[kRows] = {};
-  for (auto pending = maps.groups.part_of(image, part); pending.begin < pending.end;) {
-    const int count = list_visitors(maps.groups, pending, visitors, [&](const Box<Real>& box) {
-      const Range<int> rows = axis_reach(box.y, {tile.row_bin, tile.row_bin + 1}, map.height);
-      const Range<int> columns = axis_reach(box.x, {tile.column_bin, tile.column_bin + 1}, map.width);
-      return (box.image >= 0) & meets(rows, tile.top, batch.kHeight) & meets(columns, tile.left, kWarp);
-    });
-    for (int first = 0; first < count; first += kBatch) {
-      const int boxes = min(kBatch, count - first);
-      if (first > 0) __syncthreads();
-      threadIdx.x < 2 * kBatch ? weigh_batch(p, tile, maps.groups.boxes, visitors + first, boxes, batch)
-                               : fetch_gradients(maps, tile, visitors + first, boxes, batch);
-      __syncthreads();
+  int count = 0;
+  for (bool is_listed = false; tile.first_channel < end_channel; tile.first_channel += kChannels) {
+    tile.channels = min(kChannels, end_channel - tile.first_channel);
+    Pack<Real, kChannels> sums[kRows] = {};
+    Range<unsigned> pending = is_listed ? Range<unsigned>{} : maps.groups.part_of(tile.image, tile.part);
+    const bool is_weighed = is_listed && count <= kBatch;
+    int lists = 0;
+    do {
+      if (!is_listed) count = list_visitors(maps.groups, pending, visitors, visits);
+      for (int first = 0; first < count; first += kBatch) {
+        const int boxes = min(kBatch, count - first);
+        if (first > 0 || is_listed) __syncthreads();
+        if (threadIdx.x >= 2 * kBatch) {
+          fetch_gradients(maps, tile, visitors + first, boxes, batch);
+        } else if (!is_weighed) {
+          weigh_batch(p, tile, maps.groups.boxes, visitors + first, boxes, batch);
+        }
+        __syncthreads();
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) add_batch(batch, row * kTileWarps + warp, sums[row]);
-    }
-  }
-
-  const int bins = p.bins_y * p.bins_x;
-  const int channel = tile.first_channel * bins + tile.row_bin * p.bins_x + tile.column_bin;
-  const int x = tile.left + cuda::lane_number();
+        for (int row = 0; row < kRows; ++row) add_batch(batch, row * kTileWarps + warp, sums[row]);
+      }
+      ++lists;
+    } while (pending.begin < pending.end);
+    is_listed = lists == 1;
 #pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    const int y = tile.top + row * kTileWarps + warp;
-    if (x >= map.width || y >= map.height) break;
-    if (const PartialMaps& to = maps.partial; maps.groups.parts.divisor > 1) {
-      store_channels(maps.parts + part * to.part + image * to.n + channel * to.c + y * to.y + x, bins * to.c,
-                     tile.channels, sums[row]);
-    } else {
-      store_channels(maps.map + image * map.n + channel * map.c + y * map.y + x * map.x, bins * map.c, tile.channels,
-                     cuda::narrow_pack<T>(sums[row]));
-    }
+    for (int row = 0; row < kRows; ++row) store_row(p, maps, tile, tile.top + row * kTileWarps + warp, sums[row]);
   }
 }
 
@@ -170,10 +187,13 @@ void launch(const Context& context, const Problem& problem) {
   maps.partial = PartialMaps(problem);
   maps.across = Divider(ceil_div(p.maps[0].width, kWarp));
   maps.down = Divider(ceil_div(p.maps[0].height, Batch<Wide<T>, kChannels>::kHeight));
-  maps.slabs = Divider(ceil_div<Long>(p.channels, kChannels));
   maps.bins_x = Divider(p.bins_x);
   maps.bins_y = Divider(p.bins_y);
-  const Long blocks = p.images * problem.bins() * maps.slabs.divisor * maps.down.divisor * maps.across.divisor;
+  const Long tiles = p.images * problem.bins() * maps.down.divisor * maps.across.divisor;
+  const Long slabs = ceil_div<Long>(p.channels, kChannels);
+  maps.share = ceil_div(slabs, ceil_div<Long>(knob("SH", 1536), tiles)) * kChannels;
+  maps.shares = Divider(ceil_div<Long>(p.channels, maps.share));
+  const Long blocks = tiles * maps.shares.divisor;
   const Long parts = parts_for(p, blocks, knob("SB", 1024), knob("SL", 128));
   // A bin's channels lie a box's bins apart, and fetching a sector for each costs more than a copy of many.
   const bool copies = p.channels >= 8 && problem.outputs() > knob("SC", 1 << 20);

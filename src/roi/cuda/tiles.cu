@@ -224,13 +224,14 @@ __global__ void __launch_bounds__(kTileThreads, 4)
   }
   const TileWeights<Wide<T>> weights(p, tiling.batch);
   Sums<T> sums = {};
+  bool is_visited = false;
   for (auto pending = tiling.groups.part_of(image_key(&p, tile.level, tile.image), part);
        pending.begin < pending.end;) {
     const int count = list_visitors(tiling.groups, pending, visitors, [&](const Box<Wide<T>>& box) {
-      const Range<int> rows = box.rows;
-      const Range<int> columns = box.columns;
-      return meets(rows, tile.top, kTileHeight) && meets(columns, tile.left, kTileWidth);
+      const auto reach = cuda::load_pack<2>(&box.rows);
+      return meets(reach[0], tile.top, kTileHeight) && meets(reach[1], tile.left, kTileWidth);
     });
+    is_visited |= count > 0;
     for (int first = 0; first < count; first += tiling.batch) {
       const int boxes = min(tiling.batch, count - first);
       if (first > 0) __syncthreads();
@@ -243,7 +244,7 @@ __global__ void __launch_bounds__(kTileThreads, 4)
       add_batch(p, tiling, weights, visitors + first, boxes, channels, sums);
     }
   }
-  combine_turns(tiling, sums);
+  if (is_visited) combine_turns(tiling, sums);
   const Map& map = p.maps[tile.level];
   const int count = min(Long{cuda::kWarp * C::kPerLane}, p.channels - first_channel);
   if (tiling.groups.parts.divisor > 1) {
@@ -284,7 +285,7 @@ void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   Tiling<T> tiling{};
   const Long blocks = lay_out(problem, tiling);
-  const Long parts = parts_for(p, blocks, knob("TB", 1024), knob("TL", 16));
+  const Long parts = parts_for(p, blocks, knob("TB", 1024), ceil_div<Long>(knob("TL", 512), problem.bins()));
   tiling.partial = PartialMaps(problem, tiling.padded);
   T* gradients = nullptr;
   tiling.groups = make_groups<T>(context, problem, parts, [&](Carver& carver) {

@@ -28,13 +28,14 @@ struct Params {
   Map maps[kMostLevels];
 };
 
+// Aligned, so that the two ranges are one load on a GPU.
 template <class Real>
-struct Box {
-  int level;
-  int image;                 // -1 for a box that gives NaN.
+struct alignas(16) Box {
   Range<int> rows, columns;  // At least the pixels that it reads.
-  BoxAxis<Real> z, y, x;     // A rotated box's axes are its own, and start from its centre.
+  BoxAxis<Real> y, x, z;     // A rotated box's axes are its own, and start from its centre.
   Real centre_y, centre_x, cosine, sine;
+  int level;
+  int image;  // -1 for a box that gives NaN.
 };
 
 template <class Real>
@@ -89,7 +90,7 @@ struct Coordinates {
 template <class Real, class P>
 MP_FN Box<Real> upright_box(P p, Map map, Coordinates<Real> corners) {
   const int far = p->is_3d != 0 ? 3 : 2;
-  Box<Real> box = {0, 0, {0, 0}, {0, 0}, {0, 0, 1}, {0, 0, 0}, {0, 0, 0}, 0, 0, 1, 0};
+  Box<Real> box = {{0, 0}, {0, 0}, {0, 0, 0}, {0, 0, 0}, {0, 0, 1}, 0, 0, 1, 0, 0, 0};
   box.x = upright_axis(p, corners.at[0], corners.at[far], p->bins_x);
   box.y = upright_axis(p, corners.at[1], corners.at[far + 1], p->bins_y);
   if (p->is_3d != 0) box.z = upright_axis(p, corners.at[2], corners.at[5], p->bins_z);
@@ -107,7 +108,7 @@ MP_FN Box<Real> rotated_box(P p, Map map, Coordinates<Real> shape) {
   const Real height = aligned ? shape.at[3] : greater(shape.at[3], Real(1));
   // Any coordinate that is not finite must show in the axes.
   const Real poison = (shape.at[0] + shape.at[1] + shape.at[2] + shape.at[3] + angle) * 0;
-  Box<Real> box = {0, 0, {0, 0}, {0, 0}, {poison, 0, 1}, {0, 0, 0}, {0, 0, 0}, 0, 0, cos(angle), sin(angle)};
+  Box<Real> box = {{0, 0}, {0, 0}, {0, 0, 0}, {0, 0, 0}, {poison, 0, 1}, 0, 0, cos(angle), sin(angle), 0, 0};
   box.centre_x = shape.at[0] - shift;
   box.centre_y = shape.at[1] - shift;
   box.x = sampled_axis(-width / 2, width, p->bins_x, p->sampling_ratio, true);
@@ -172,7 +173,10 @@ MP_FN Box<Wide<T>> read_box(In rows, Faults faults, P p, Long number) {
     report_fault(faults, Fault{bit_cast<int>(static_cast<float>(widen(first))), p->images, number, true});
   }
   if (!is_finite(box.z) || !is_finite(box.y) || !is_finite(box.x)) box.image = -1;
-  if (box.image < 0) box.rows = {0, 0};
+  if (box.image < 0) {  // It reaches no pixel.
+    box.rows = {0, 0};
+    box.y = {-2, 0, 0};
+  }
   return box;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/choice.h"
+#include "runtime/copy.h"
 #include "runtime/cuda/faults.cuh"
 #include "runtime/cuda/launch.cuh"
 #include "runtime/launcher.h"
@@ -34,5 +35,14 @@ class Launcher {
  private:
   const Context& context_;
 };
+
+// Overloads the portable copy: dense tensors go to the driver's, which moves whole vectors.
+template <class Own = Launcher>
+void copy_tensor(Launcher& launcher, const ConstTensorView& from, const TensorView& to) {
+  const Walk walk = walk_over(to.shape, from.strides, to.strides, 0, to.shape.size());
+  if (walk.rank != 1 || walk.from[0] != 1 || walk.to[0] != 1) return copy_elements<Own>(launcher, from, to);
+  check(cudaMemcpyAsync(to.data, from.data, walk.shape[0] * size_of(to.dtype), cudaMemcpyDeviceToDevice,
+                        stream_of(launcher.context())));
+}
 
 }  // namespace millpond::cuda

@@ -3,15 +3,10 @@
 // Repeatable: integer sums and maxima are the same in any order. Floats enter as integers in which -0 is below +0
 //             and every NaN is the same highest value.
 // Cost:       a member that cannot improve the table, as most cannot, only reads it. Ties take a second pass.
-#include "runtime/cuda/launcher.cuh"
-#include "scatter/cuda/members.cuh"
-#include "scatter/staging.h"
+#include "scatter/cuda/table.cuh"
 
 namespace millpond::scatter {
 namespace {
-
-constexpr int kThreads = 256;
-constexpr int kMembersPerThread = 4;
 
 template <class T>
 using Cell = std::conditional_t<sizeof(Wide<T>) == 4, unsigned, unsigned long long>;
@@ -36,58 +31,55 @@ __device__ Wide<T> from_cell(int reduce, Cell<T> cell) {
 // since that cell alone does not show that anything arrived.
 template <class T>
 struct Table {
+  Directory directory;
   Cell<T>* cells;
   unsigned* counts;
 };
 
 template <class T, bool kCountsTies>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kTableThreads)
     meet_in_table(const __grid_constant__ Params p, const __grid_constant__ Members<T> members, const Table<T> table) {
-  constexpr int N = kMembersPerThread;
   const int reduce = p.options.reduce;
-  T values[N];
-  unsigned targets[N];
-  unsigned entries[N];
-  members.read(p, blockIdx.x * kThreads * N + threadIdx.x, kThreads, members.count, values, targets, entries);
+  const Arrivals<T> own(p, members, table.directory);
   if (!Scalar<T>::kIsFloat && is_additive(reduce)) {
 #pragma unroll
-    for (int n = 0; n < N; ++n) {
-      if (targets[n] == members.kNoTarget) continue;
-      atomicAdd(&table.cells[targets[n]], static_cast<Cell<T>>(widen(values[n])));
-      if (table.counts != nullptr) atomicAdd(&table.counts[targets[n]], 1);
+    for (int n = 0; n < kMembersPerThread; ++n) {
+      add_to_cell(table.cells, table.counts, own.cells[n], Pack<Cell<T>, 1>{static_cast<Cell<T>>(widen(own.values[n]))},
+                  members.inner.divisor);
     }
     return;
   }
-  Cell<T> seen[N];
+  const auto seen = own.look_up(table.cells);
 #pragma unroll
-  for (int n = 0; n < N; ++n) seen[n] = __ldcg(&table.cells[targets[n] == members.kNoTarget ? 0 : targets[n]]);
-#pragma unroll
-  for (int n = 0; n < N; ++n) {
-    if (targets[n] == members.kNoTarget) continue;
+  for (int n = 0; n < kMembersPerThread; ++n) {
+    const unsigned at = own.cells[n];
+    if (at == kNoTarget) continue;
     if constexpr (kCountsTies) {
-      if (reaches(reduce, widen(values[n]), from_cell<T>(reduce, seen[n]))) atomicAdd(&table.counts[targets[n]], 1);
+      if (reaches(reduce, widen(own.values[n]), from_cell<T>(reduce, seen[n]))) atomicAdd(&table.counts[at], 1);
     } else {
-      const Cell<T> cell = to_cell<T>(reduce, widen(values[n]));
-      if (cell > seen[n]) atomicMax(&table.cells[targets[n]], cell);
-      if (!Scalar<T>::kIsFloat && cell == 0) atomicMax(&table.counts[targets[n]], 1);
+      const Cell<T> cell = to_cell<T>(reduce, widen(own.values[n]));
+      if (cell > seen[n]) atomicMax(&table.cells[at], cell);
+      if (!Scalar<T>::kIsFloat && cell == 0) atomicMax(&table.counts[at], 1);
     }
   }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) conclude_table(const __grid_constant__ Params p, const Members<T> members,
-                                                           const Table<T> table, const Targets<T> targets) {
+__global__ void __launch_bounds__(kTableThreads)
+    conclude_table(const __grid_constant__ Params p, const Members<T> members, const Table<T> table,
+                   const Targets<T> targets) {
   const int reduce = p.options.reduce;
-  const int number = blockIdx.x * kThreads + threadIdx.x;
-  if (number >= target_count(&p)) return;
-  const Cell<T> cell = table.cells[number];
-  const unsigned count = table.counts != nullptr ? table.counts[number] : 0;
+  const unsigned target = table.directory.own_target();
+  if (target == kNoTarget) return;
+  const Cell<T> cell = table.cells[cuda::global_thread()];
+  const unsigned count = table.counts != nullptr ? table.counts[cuda::global_thread()] : 0;
   const bool adds = !Scalar<T>::kIsFloat && is_additive(reduce);
-  const Partial<Wide<T>> all[1] = {{adds ? static_cast<Wide<T>>(cell) : from_cell<T>(reduce, cell), 0, count}};
   const unsigned arrived = adds && table.counts != nullptr ? count : adds || cell != 0 || count != 0;
-  const Three at = members.target_at(number);
-  const int constant = adds ? kSum : seeks_least(reduce) ? kMin : kMax;
-  targets.template store<true>(constant, p, at, targets.template load_self<1>(p, at, arrived > 0), all, arrived);
+  conclude_target(adds                  ? kSum
+                  : seeks_least(reduce) ? kMin
+                                        : kMax,
+                  p, members, targets, target,
+                  {adds ? static_cast<Wide<T>>(cell) : from_cell<T>(reduce, cell), 0, count}, arrived);
 }
 
 template <class T>
@@ -96,25 +88,21 @@ void launch(const Context& context, const Problem& given) {
   const bool adds = is_additive(p.options.reduce);
   const bool counts =
       adds ? p.options.reduce == kMean || p.options.include_self == 0 : p.has_record != 0 || !Scalar<T>::kIsFloat;
-  const Long cells = target_count(&p);
-  const Long bytes = cells * (sizeof(Cell<T>) + (counts ? sizeof(unsigned) : 0));
-  char* memory = nullptr;
-  cuda::Launcher launcher(context);
-  run_staged(
-      launcher, given, [&](Carver& carver) { memory = carver.take<char>(bytes); },
-      [&](const Problem& problem) {
-        auto* first = reinterpret_cast<Cell<T>*>(memory);
-        const Table<T> table{first, counts ? reinterpret_cast<unsigned*>(first + cells) : nullptr};
-        const Members<T> members(context, problem);
-        const cuda::Grid grid{ceil_div(members.count, kThreads * kMembersPerThread), kThreads};
-        cuda::check(cudaMemsetAsync(memory, 0, bytes, cuda::stream_of(context)));
-        cuda::launch(context, meet_in_table<T, false>, grid, p, members, table);
-        if constexpr (Scalar<T>::kIsFloat) {
-          if (counts) cuda::launch(context, meet_in_table<T, true>, grid, p, members, table);
-        }
-        cuda::launch(context, conclude_table<T>, cuda::grid_for(cells, kThreads), p, members, table,
-                     Targets<T>(problem, 1));
-      });
+  Table<T> table{};
+  const auto carve = [&](Carver& carver, Long cells) {
+    table.cells = carver.take<Cell<T>>(cells);
+    table.counts = carver.take<unsigned>(counts ? cells : 0);
+  };
+  run_with_table<T>(context, given, carve,
+                    [&](const Problem& problem, const Members<T>& members, Directory directory, cuda::Grid over_members,
+                        cuda::Grid over_cells) {
+                      table.directory = directory;
+                      cuda::launch(context, meet_in_table<T, false>, over_members, p, members, table);
+                      if constexpr (Scalar<T>::kIsFloat) {
+                        if (counts) cuda::launch(context, meet_in_table<T, true>, over_members, p, members, table);
+                      }
+                      cuda::launch(context, conclude_table<T>, over_cells, p, members, table, Targets<T>(problem, 1));
+                    });
 }
 
 }  // namespace

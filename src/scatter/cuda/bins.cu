@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kThreads)
     members.read(p, first + cuda::lane_number(), cuda::kWarp, end, values, bin, entries);
 #pragma unroll
     for (int n = 0; n < N; ++n) {
-      const bool active = bin[n] != members.kNoTarget;
+      const bool active = bin[n] != kNoTarget;
       const unsigned peers = cuda::peers_of(bin[n], target_bits, active);
       B mine(partial_of(reduce, widen(values[n]), entries[n]));
       const bool leads = cuda::combine_peers(

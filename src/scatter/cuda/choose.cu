@@ -7,22 +7,36 @@ namespace {
 
 Long row_bytes(const Problem& problem) { return problem.params.inner * static_cast<Long>(size_of(problem.dtype)); }
 
-// Each block of 16 slots and 32 vectors reads the whole index.
+// Each block of a few slots and 32 vectors reads the whole index.
 bool is_mini_batch(const Problem& problem) {
   const Params& p = problem.params;
   const Long warps_per_row =
       rows_are_vectors(problem) ? ceil_div<Long>(row_bytes(problem), 512) : ceil_div<Long>(p.inner, 32);
-  return ceil_div<Long>(p.slots, 16) * warps_per_row * (p.entries + 2048) <= Long{1} << 22;
+  return ceil_div<Long>(p.slots, 1 << slot_bits_per_block(p)) * warps_per_row * (p.entries + 2048) <= Long{1} << 22;
 }
 
 bool has_narrow_rows(const Problem& problem) { return row_bytes(problem) <= 32; }
 
-// The table costs a pass over all targets. Integers have no tuned kernel that sorts.
-bool fills_its_targets(const Problem& problem) {
+// A sort takes a dozen launches however small it is. Atomics on one target take turns.
+bool is_small_and_uncrowded(const Problem& problem) {
   const Params& p = problem.params;
-  const bool visits_all_anyway = p.in_place == 0 && p.slots <= 16 * p.entries;
-  return (has_narrow_rows(problem) || (!is_float(problem.dtype) && p.inner < 32)) &&
-         (visits_all_anyway || p.slots <= 4 * p.entries);
+  return greater(p.entries, is_sparse(problem) ? 0 : p.slots) * problem.lanes() <= knob("AM", 1 << 21) &&
+         p.entries <= knob("AC", 1024) * p.slots;
+}
+
+// Unless it is sparse, the table costs a pass over all targets.
+bool fills_its_table(const Problem& problem) {
+  return is_sparse(problem) || problem.params.slots <= 16 * problem.params.entries;
+}
+
+// Integers have no tuned kernel that sorts.
+bool suits_atomics(const Problem& problem) {
+  const bool is_narrow = has_narrow_rows(problem) || (!is_float(problem.dtype) && problem.params.inner < 32);
+  return (is_narrow && fills_its_table(problem)) || is_small_and_uncrowded(problem);
+}
+
+bool suits_fixed_point(const Problem& problem) {
+  return (problem.params.inner <= knob("AI", 4) && fills_its_table(problem)) || is_small_and_uncrowded(problem);
 }
 
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
@@ -30,8 +44,8 @@ constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on
 constexpr Rule<Problem> kReduce[] = {
     {"bins", bins_applies, has_narrow_rows, run_bins, "all targets fit in shared memory"},
     {"scan", scan_applies, is_mini_batch, run_scan, "one launch"},
-    {"atomics", atomics_applies, fills_its_targets, run_atomics,
-     "the order cannot show, and narrow rows do not repay a sort"},
+    {"atomics", atomics_applies, suits_atomics, run_atomics, "the order cannot show, and a sort would not be repaid"},
+    {"fixed_point", fixed_point_applies, suits_fixed_point, run_fixed_point, "integers add the same in any order"},
     {"sorted", sorted_applies, always, run_sorted, "each row is read once, in vectors"},
     kPortable,
 };

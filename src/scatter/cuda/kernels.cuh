@@ -17,12 +17,17 @@ void run_sorted(const Context& context, const Problem& problem);
 bool atomics_applies(const Problem& problem);
 void run_atomics(const Context& context, const Problem& problem);
 
+// fixed_point.cu
+bool fixed_point_applies(const Problem& problem);
+void run_fixed_point(const Context& context, const Problem& problem);
+
 // bins.cu
 bool bins_applies(const Problem& problem);
 void run_bins(const Context& context, const Problem& problem);
 
 // scan.cu
 bool scan_applies(const Problem& problem);
+int slot_bits_per_block(const Params& p);
 void run_scan(const Context& context, const Problem& problem);
 
 // spread.cu
@@ -31,6 +36,11 @@ void run_spread(const Context& context, const Problem& problem);
 
 // portable.cu
 void run_portable_on_cuda(const Context& context, const Problem& problem);
+
+// Whether only the targets that have members should be visited. A record is written for every target anyway.
+inline bool is_sparse(const Problem& problem) {
+  return problem.params.has_record == 0 && problem.params.slots > 4 * problem.params.entries;
+}
 
 // Whether every row of every tensor is whole, aligned 16-byte vectors.
 inline bool rows_are_vectors(const Problem& problem) {

@@ -10,10 +10,11 @@ inline bool has_countable_members(const Problem& problem) {
   return p.has_plan == 0 && p.entries > 0 && p.slots > 0 && greater(p.entries, p.slots) * problem.lanes() < kMaxInt / 2;
 }
 
+inline constexpr unsigned kNoTarget = ~0u;
+
 // Members are numbered in row-major order over [outer, entries, inner], and targets over [outer, slots, inner].
 template <class T>
 struct Members {
-  static constexpr unsigned kNoTarget = ~0u;
   const T* src;
   const void* index;
   cuda::FaultFlag faults;

@@ -2,7 +2,7 @@
 // Owner:      a block owns a few slots, and reads the whole index to list their members.
 // Repeatable: the list is in entry order. A warp reduces a short group alone; for a long one each warp takes a
 //             stretch, and they combine in order.
-// Cost:       entries x slots / 16 reads of the index, from the cache.
+// Cost:       every block reads the index, from the cache.
 #include "runtime/cuda/launcher.cuh"
 #include "runtime/cuda/peers.cuh"
 #include "scatter/cuda/targets.cuh"
@@ -13,7 +13,6 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * cuda::kWarp;
-constexpr int kSlotBits = 4;
 constexpr int kMostEntries = 1 << 13;
 constexpr int kKeysInFlight = 8;
 constexpr int kRowsInFlight = 4;
@@ -23,7 +22,7 @@ struct Listed {
 };
 
 // Lists this block's members in entry order: warp w finds those in the w-th stretch of the index. Returns their number.
-__device__ int list_members(const Params& p, const void* index, cuda::FaultFlag faults, Listed* list) {
+__device__ int list_members(const Params& p, const void* index, cuda::FaultFlag faults, int slot_bits, Listed* list) {
   constexpr int kTurns = kMostEntries / kThreads;
   __shared__ int found[kWarps];
   const int warp = threadIdx.x / cuda::kWarp;
@@ -40,11 +39,11 @@ __device__ int list_members(const Params& p, const void* index, cuda::FaultFlag 
         [&](int n) { return first + n < turns && entry_at(first + n) < p.entries; }, keys);
 #pragma unroll
     for (int n = 0; n < kKeysInFlight; ++n) {
-      slots[first + n] = keys[n] < p.slots ? keys[n] - (blockIdx.x << kSlotBits) : ~0u;
-      count += slots[first + n] >> kSlotBits == 0;
+      slots[first + n] = keys[n] < p.slots ? keys[n] - (blockIdx.x << slot_bits) : ~0u;
+      count += slots[first + n] >> slot_bits == 0;
     }
   }
-  for (int step = cuda::kWarp / 2; step > 0; step /= 2) count += __shfl_xor_sync(cuda::kAllLanes, count, step);
+  count = cuda::sum_over_warp(count);
   if (cuda::lane_number() == 0) found[warp] = count;
   __syncthreads();
   int at = 0;
@@ -56,7 +55,7 @@ __device__ int list_members(const Params& p, const void* index, cuda::FaultFlag 
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
     if (turn >= turns) break;
-    const bool is_ours = slots[turn] >> kSlotBits == 0;
+    const bool is_ours = slots[turn] >> slot_bits == 0;
     const unsigned ours = __ballot_sync(cuda::kAllLanes, is_ours);
     if (is_ours)
       list[at + __popc(ours & cuda::lanes_below())] = {static_cast<unsigned short>(entry_at(turn)),
@@ -98,7 +97,7 @@ __device__ int add_listed(int reduce, const Params& p, const T* column, const Li
 
 template <class T, int V, int kReduce>
 __global__ void __launch_bounds__(kThreads)
-    scan_index(const __grid_constant__ Params p, const T* src, const void* index, cuda::FaultFlag faults,
+    scan_index(const __grid_constant__ Params p, const T* src, const void* index, cuda::FaultFlag faults, int slot_bits,
                const Targets<T> targets) {
   using W = Wide<T>;
   constexpr int kLongList = 256;
@@ -106,18 +105,18 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ Partial<W> relay[V][cuda::kWarp];
   __shared__ int relayed_count;
   const int reduce = reduction_of<kReduce>(p);
-  const int listed = list_members(p, index, faults, list);
+  const int listed = list_members(p, index, faults, slot_bits, list);
   const int warp = threadIdx.x / cuda::kWarp;
-  const bool together = listed > kLongList;
+  const bool together = listed > kLongList || slot_bits == 0;
   const int share = ceil_div(listed, kWarps);
   const Range<int> stretch =
       together ? Range<int>{warp * share, min((warp + 1) * share, listed)} : Range<int>{0, listed};
   const int vectors = p.inner / V;
-  const int slots = min(1L << kSlotBits, p.slots - (blockIdx.x << kSlotBits));
+  const int slots = min(1L << slot_bits, p.slots - (blockIdx.x << slot_bits));
   const int vector = blockIdx.y * cuda::kWarp + cuda::lane_number();
 
   for (int slot = together ? 0 : warp; slot < slots; slot += together ? 1 : kWarps) {
-    const Three at = {0, (blockIdx.x << kSlotBits) + slot, min(vector, vectors - 1) * V};
+    const Three at = {0, (blockIdx.x << slot_bits) + slot, min(vector, vectors - 1) * V};
     Partial<W> total[V];
 #pragma unroll
     for (int v = 0; v < V; ++v) total[v] = no_members<W>(reduce);
@@ -144,13 +143,17 @@ __global__ void __launch_bounds__(kThreads)
 template <class T, int V>
 void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
-  const dim3 blocks(ceil_div<Long>(p.slots, 1 << kSlotBits), ceil_div<Long>(p.inner / V, cuda::kWarp));
+  const int slot_bits = slot_bits_per_block(p);
+  const dim3 blocks(ceil_div<Long>(p.slots, 1 << slot_bits), ceil_div<Long>(p.inner / V, cuda::kWarp));
   const auto kernel = is_additive(p.options.reduce) ? scan_index<T, V, kSum> : scan_index<T, V, kAnyReduction>;
-  kernel<<<blocks, kThreads, 0, cuda::stream_of(context)>>>(p, problem.input<T>(kSrc), problem.index,
-                                                            cuda::fault_flag(context), Targets<T>(problem, V));
+  kernel<<<blocks, kThreads, 0, cuda::stream_of(context)>>>(
+      p, problem.input<T>(kSrc), problem.index, cuda::fault_flag(context), slot_bits, Targets<T>(problem, V));
 }
 
 }  // namespace
+
+// Long groups get a block each.
+int slot_bits_per_block(const Params& p) { return p.entries > knob("SS", 12) * p.slots ? 0 : 4; }
 
 bool scan_applies(const Problem& problem) {
   const Params& p = problem.params;

@@ -34,10 +34,10 @@ struct Sorted {
 
 constexpr bool uses_factor(int reduce) { return reduce == kProd || reduce == kLogSumExp; }
 
-template <class T, int V, int kReduce, bool kRecords>
-__device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane, Stretch stretch,
-                            Partial<Wide<T>> (&total)[V]) {
-  constexpr int kRowsInFlight = kReduce == kAnyReduction ? 2 : 8;
+template <class T, int V, bool kAdjacent, int kReduce, bool kRecords>
+__device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane, Columns<V, kAdjacent> columns,
+                            Stretch stretch, Partial<Wide<T>> (&total)[V]) {
+  constexpr int kRowsInFlight = kReduce == kAnyReduction ? 2 : kAdjacent ? 8 : 4;
   const int reduce = reduction_of<kReduce>(p);
   const T* column = sorted.src + offset_of({lane.outer, 0, lane.inner}, p.src);
   const unsigned end = stretch.first + stretch.count;
@@ -47,7 +47,7 @@ __device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane
 #pragma unroll
     for (int r = 0; r < kRowsInFlight; ++r) entries[r] = sorted.order[min(at + r, end - 1)];
 #pragma unroll
-    for (int r = 0; r < kRowsInFlight; ++r) rows[r] = cuda::load_pack<V>(column + entries[r] * p.src.row);
+    for (int r = 0; r < kRowsInFlight; ++r) rows[r] = columns.load(column + entries[r] * p.src.row, p.src.inner);
 #pragma unroll
     for (int r = 0; r < kRowsInFlight; ++r) {
       if (r > 0 && at + r >= end) continue;
@@ -58,31 +58,32 @@ __device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane
   }
 }
 
-template <class T, int V, int kReduce, bool kRecords>
-__device__ void add_chunks(const Params& p, const Sorted<T>& sorted, Three lane, Stretch stretch,
-                           Partial<Wide<T>> (&total)[V]) {
+template <class T, int V, bool kAdjacent, int kReduce, bool kRecords>
+__device__ void add_chunks(const Params& p, const Sorted<T>& sorted, Three lane, Columns<V, kAdjacent> columns,
+                           Stretch stretch, Partial<Wide<T>> (&total)[V]) {
   const int reduce = reduction_of<kReduce>(p);
   Long at = chunk_position(&p, first_chunk_at(&p, stretch.level) + stretch.first, lane);
 #pragma unroll(kReduce == kSum ? 4 : 2)
   for (unsigned left = stretch.count; left > 0; --left, at += p.outer * p.inner) {
-    const auto values = cuda::load_pack<V>(sorted.chunks.values + at);
-    const auto factors = uses_factor(reduce) ? cuda::load_pack<V>(sorted.chunks.factors + at) : Pack<Wide<T>, V>{};
+    const auto values = columns.load(sorted.chunks.values + at);
+    const auto factors = uses_factor(reduce) ? columns.load(sorted.chunks.factors + at) : Pack<Wide<T>, V>{};
     const auto tallies =
-        kRecords && !is_additive(reduce) ? cuda::load_pack<V>(sorted.chunks.tallies + at) : Pack<unsigned, V>{};
+        kRecords && !is_additive(reduce) ? columns.load(sorted.chunks.tallies + at) : Pack<unsigned, V>{};
 #pragma unroll
     for (int v = 0; v < V; ++v) total[v] = combine(reduce, total[v], {values[v], factors[v], tallies[v]});
   }
 }
 
 // At level 0 the owners are groups; above it they are chunks.
-template <class T, int V, int kReduce, bool kRecords>
+template <class T, int V, bool kAdjacent, int kReduce, bool kRecords>
 __global__ void __launch_bounds__(kThreads)
     reduce_sorted(const __grid_constant__ Params p, const Sorted<T> sorted, const Targets<T> targets) {
   const int reduce = reduction_of<kReduce>(p);
   int number = blockIdx.x * kThreads + threadIdx.x;
   if (number >= sorted.threads) return;
   Three at;
-  at.inner = sorted.vectors.peel(number) * V;
+  at.inner = sorted.vectors.peel(number) * (kAdjacent ? V : 1);
+  const Columns<V, kAdjacent> columns{sorted.vectors.divisor, sorted.vectors.quotient(p.inner - 1 - at.inner) + 1};
   at.row = sorted.owners.peel(number);
   at.outer = number;
   const Group group = p.level == 0 ? group_of(sorted.keys, sorted.starts, &p, at.row)
@@ -91,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto count = static_cast<unsigned>(end - group.members.begin);
   if (group.slot < 0 || (p.level > 0 && count == 0)) return;
   at.row = group.slot;
-  const Pack<T, V> old = p.level == 0 ? targets.template load_self<V>(p, at, count > 0) : Pack<T, V>{};
+  const Pack<T, V> old = p.level == 0 ? targets.template load_self<V>(p, at, count > 0, columns) : Pack<T, V>{};
 
   Partial<Wide<T>> total[V];
 #pragma unroll
@@ -99,24 +100,25 @@ __global__ void __launch_bounds__(kThreads)
   for (unsigned begin = end - count; begin < end;) {
     const Stretch stretch = next_stretch(begin, end, p.level == 0 ? p.levels : p.level - 1, kChunkBits);
     if (stretch.level == 0) {
-      add_members<T, V, kReduce, kRecords>(p, sorted, at, stretch, total);
+      add_members<T, V, kAdjacent, kReduce, kRecords>(p, sorted, at, columns, stretch, total);
     } else {
-      add_chunks<T, V, kReduce, kRecords>(p, sorted, at, stretch, total);
+      add_chunks<T, V, kAdjacent, kReduce, kRecords>(p, sorted, at, columns, stretch, total);
     }
     begin += stretch.count << (stretch.level * kChunkBits);
   }
-  if (p.level == 0) return targets.template store<kRecords>(reduce, p, at, old, total, count);
+  if (p.level == 0) return targets.template store<kRecords>(reduce, p, at, old, total, count, columns);
 
   const Long position = chunk_position(&p, first_chunk_at(&p, p.level) + at.row, at);
 #pragma unroll
   for (int v = 0; v < V; ++v) {
-    sorted.chunks.values[position + v] = total[v].value;
-    if (uses_factor(reduce)) sorted.chunks.factors[position + v] = total[v].factor;
-    if (kRecords && !is_additive(reduce)) sorted.chunks.tallies[position + v] = total[v].tally;
+    if (!columns.has(v)) break;
+    sorted.chunks.values[position + columns.at(v)] = total[v].value;
+    if (uses_factor(reduce)) sorted.chunks.factors[position + columns.at(v)] = total[v].factor;
+    if (kRecords && !is_additive(reduce)) sorted.chunks.tallies[position + columns.at(v)] = total[v].tally;
   }
 }
 
-template <class T, int V, int kReduce, bool kRecords>
+template <class T, int V, bool kAdjacent, int kReduce, bool kRecords>
 void launch(const Context& context, const Problem& given) {
   cuda::Launcher launcher(context);
   SortedEntries entries(given, kChunkBits);
@@ -138,11 +140,11 @@ void launch(const Context& context, const Problem& given) {
                              entries.order,
                              entries.starts,
                              chunks,
-                             cuda::Divider(p.inner / V),
+                             cuda::Divider(ceil_div<Long>(p.inner, V)),
                              cuda::Divider(owners),
-                             static_cast<int>(owners * problem.lanes() / V)};
-      cuda::launch(context, reduce_sorted<T, V, kReduce, kRecords>, cuda::grid_for(sorted.threads, kThreads), p, sorted,
-                   Targets<T>(problem, V));
+                             static_cast<int>(owners * p.outer * ceil_div<Long>(p.inner, V))};
+      cuda::launch(context, reduce_sorted<T, V, kAdjacent, kReduce, kRecords>, cuda::grid_for(sorted.threads, kThreads),
+                   p, sorted, Targets<T>(problem, V));
     };
     for (int level = 1; level <= p.levels; ++level) launch_level(level, chunks_at(&p, level));
     launch_level(0, owner_count(&p));
@@ -161,8 +163,14 @@ bool sorted_applies(const Problem& problem) {
 
 void run_sorted(const Context& context, const Problem& problem) {
   with_float_rows(problem, [&](auto element, auto lanes) {
+    using T = decltype(element);
+    constexpr int V = lanes();
     with_reduction(problem.params, [&](auto reduce, auto records) {
-      launch<decltype(element), lanes(), reduce(), records()>(context, problem);
+      // In a long row that is not vectors, a thread still takes several columns, to share the work on the index.
+      if constexpr (V == 1) {
+        if (problem.params.inner >= knob("SP", 96)) return launch<T, 4, false, reduce(), records()>(context, problem);
+      }
+      launch<T, V, true, reduce(), records()>(context, problem);
     });
   });
 }
