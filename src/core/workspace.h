@@ -22,6 +22,12 @@ class Carver {
   }
   [[nodiscard]] std::size_t used() const { return used_; }
 
+  struct Span {
+    void* memory;
+    std::size_t bytes;
+  };
+  [[nodiscard]] Span taken() const { return {memory_, used_}; }
+
  private:
   static constexpr std::size_t kAlignment = 256;
   char* memory_;

@@ -87,9 +87,9 @@ void launch_backward(Launcher& launcher, const Problem& problem) {
   for (params.level = 0; params.level < params.levels; ++params.level) {
     launcher.template launch<MaskTiles, Wide<T>>(mask_tiles(params.maps[params.level]) * words, params, grouped.boxes,
                                                  grouped.sort.order, masks);
-    const Long runs = params.images * runs_per_pixel(&params) * problem.pixels(params.level);
-    launcher.template launch<Backward, T>(runs, params, grad_output, problem.winners, grouped.boxes, grouped.sort.order,
-                                          grouped.starts, masks, typed<T>(problem.maps[params.level]));
+    launcher.template launch<Backward, T>(backward_threads(&params, params.maps[params.level]), params, grad_output,
+                                          problem.winners, grouped.boxes, grouped.sort.order, grouped.starts, masks,
+                                          typed<T>(problem.maps[params.level]));
   }
 }
 

@@ -58,7 +58,7 @@ class Problem:
 def draw_problem(rng, device):
     """Group sizes fall on both sides of each level of chunks, and widths on both sides of a vector."""
     entries = pick(rng, [1, 7, 100, 700, 700, 5000, 40000])
-    widths = [(), (), (1,), (3,), (8,), (16,), (17,), (2, 4)] + [(136,), (264,), (131,)] * (entries <= 700)
+    widths = [(), (), (1,), (3,), (8,), (16,), (17,), (2, 4)] + [(136,), (264,)] * (entries <= 700)
     before, after = pick(rng, [(), (), (), (1,), (3,)]), pick(rng, widths[:5] if entries > 5000 else widths)
     slots, dim = pick(rng, [1, 2, 30, 300, pick(rng, [3, 5]) * min(entries, 700)]), len(before)
     src_shape = (*before, entries, *after)
@@ -158,6 +158,19 @@ def test_fixed_point_sums_keep_each_target_s_own_scale(cuda, dtype, slots):
         forced.note()
     assert forced.calls == 1
     assert list(map(repr, y.tolist())) == [repr(float(total)) for _, total in groups] + ["-0.0"] * (slots - len(groups))
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_many_long_rows_that_are_not_vectors(cuda, reduce):
+    rng = np.random.default_rng(0)
+    index = torch.tensor((rng.random((9000, 1)) ** 6 * 70000).astype(np.int64), device=cuda).expand(9000, 131)
+    problem = Problem((70000, 131), index.shape, 0, reduce, reduce != "amin", index)
+    base, src = (draw_floats(rng, problem, each, torch.float32, "ties") for each in (problem.shape, index.shape))
+    values, pullback = problem.expected(base, src)
+    check_in_place(problem, base, src, values)
+    y = problem(base, src.requires_grad_())
+    assert_close(y, values)
+    assert_close(torch.autograd.grad(y.sum(), src)[0], pullback(np.ones(y.shape))[1])
 
 
 @pytest.mark.parametrize("width", [1, 8])

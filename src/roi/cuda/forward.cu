@@ -18,7 +18,6 @@ constexpr int kLoadsInFlight = 4;
 constexpr int kStridedLanes = 4;
 // Eight neighbouring threads read one 128-byte line.
 constexpr int kVectorsPerLine = 8;
-constexpr int kRoomBytes = cuda::kSharedBytes - 256;  // Beside the box.
 
 struct Slabs {
   cuda::Divider count, per_line, bins, bins_x;
@@ -40,11 +39,12 @@ struct Tensors {
 };
 
 template <class T>
-__device__ void read_own_box(const Params& p, const Tensors<T>& tensors, int number, Box<Wide<T>>& box) {
+__device__ Box<Wide<T>> box_of(const Params& p, const Tensors<T>& tensors, int number) {
+  if (tensors.boxes != nullptr) return tensors.boxes[number];
   __builtin_assume(p.is_3d == 0 && p.method != kAlignRotated);
-  box = tensors.rows_are_wide || sizeof(T) > 2
-            ? read_box<Wide<T>>(static_cast<const Wide<T>*>(tensors.rows), tensors.faults, &p, number)
-            : read_box<T>(static_cast<const T*>(tensors.rows), tensors.faults, &p, number);
+  if (sizeof(T) == 2 && !tensors.rows_are_wide)
+    return read_box<T>(static_cast<const T*>(tensors.rows), tensors.faults, &p, number);
+  return read_box<Wide<T>>(static_cast<const Wide<T>*>(tensors.rows), tensors.faults, &p, number);
 }
 
 // V channels of one image: adjacent ones, or ones a stride apart.
@@ -143,8 +143,9 @@ __device__ void copy_out(const Element* turned, Element* output, int count, cons
 
 // For a box that gives NaN, or whose lists would not fit.
 template <class T>
-__device__ __noinline__ void pool_slowly(const Params& p, const Tensors<T>& tensors, const Box<Wide<T>>& box,
-                                         Long number, int first, int count) {
+__device__ __noinline__ void pool_slowly(const Params& p, const Tensors<T>& tensors, Long number, int first,
+                                         int count) {
+  const Box<Wide<T>> box = box_of(p, tensors, number);
   for (int at = threadIdx.x; at < count; at += blockDim.x) {
     pool_element<T>(tensors.maps[box.level], box, tensors.output, tensors.winners, &p,
                     (number * p.channels + first) * bins_per_box(&p) + at);
@@ -161,17 +162,12 @@ __global__ void __launch_bounds__(kMostThreads, 4)
   int number = blockIdx.x;
   const int first_channel = slabs.count.peel(number) * slabs.groups * V;
   const int slab_channels = min(slabs.groups * V, channels - first_channel);
-  __shared__ Box<Real> own;
-  if (tensors.boxes == nullptr) {
-    if (threadIdx.x == 0) read_own_box(p, tensors, number, own);
-    __syncthreads();
-  }
-  const Box<Real>& box = tensors.boxes == nullptr ? own : tensors.boxes[number];
+  const Box<Real> box = box_of(p, tensors, number);
   const Map& map = p.maps[box.level];
   const int per_row = kTakesMax ? 0 : taps_per_bin(p.method, box.y, p.sampling_ratio, map.height);
   const int per_column = kTakesMax ? 0 : taps_per_bin(p.method, box.x, p.sampling_ratio, map.width);
   if (box.image < 0 || max(Long{per_row} * p.bins_y, Long{per_column} * p.bins_x) > slabs.list_taps) {
-    return pool_slowly(p, tensors, box, number, first_channel, slab_channels * bins);
+    return pool_slowly(p, tensors, number, first_channel, slab_channels * bins);
   }
 
   const int turned_pitch = (bins | 1) * V;
@@ -262,14 +258,14 @@ Long turn_bytes(const Problem& problem) {
 template <class T, bool kIsVector>
 void launch_pooling(const Context& context, const Problem& problem, const Params& p, const Tensors<T>& tensors) {
   constexpr int V = kIsVector ? cuda::kVectorLength<T> : kStridedLanes;
-  constexpr Long kItemsPerBlock = 1600;
+  const Long kItemsPerBlock = knob("FI", 1600);
   const Long bins = problem.bins();
   const Long all_groups = ceil_div<Long>(p.channels, V);
-  const Long room = kIsVector ? (kRoomBytes - list_bytes(problem)) / turn_bytes(problem) : all_groups;
+  const Long room = kIsVector ? (cuda::kSharedBytes - list_bytes(problem)) / turn_bytes(problem) : all_groups;
   const Long per_line = kIsVector ? lesser(lesser<Long>(kVectorsPerLine, all_groups), room) : 1;
   // Slabs are wide enough to repay the lists, unless there are too few boxes to fill the GPU.
   const Long wanted = lesser(lesser(kItemsPerBlock / bins, all_groups * p.boxes / 1024),
-                             kIsVector ? 26000 / turn_bytes(problem) : room);
+                             kIsVector ? knob("FS", 26000) / turn_bytes(problem) : room);
   const Long groups = clamped(wanted / per_line * per_line, per_line, lesser(all_groups, room));
   const Slabs slabs{cuda::Divider(ceil_div(all_groups, groups)),
                     cuda::Divider(per_line),
@@ -330,7 +326,7 @@ void launch(const Context& context, const Problem& problem) {
 }  // namespace
 
 bool forward_applies(const Problem& problem) {
-  return is_upright_and_small(problem) && list_bytes(problem) <= kRoomBytes;
+  return is_upright_and_small(problem) && list_bytes(problem) <= cuda::kSharedBytes;
 }
 
 bool vector_forward_applies(const Problem& problem) {
@@ -339,7 +335,7 @@ bool vector_forward_applies(const Problem& problem) {
     if (p.images * problem.pixels(level) > kMaxInt / 2) return false;
   }
   return is_upright_and_small(problem) && !is_position_sensitive(p.method) &&
-         list_bytes(problem) + turn_bytes(problem) <= kRoomBytes;
+         list_bytes(problem) + turn_bytes(problem) <= cuda::kSharedBytes;
 }
 
 bool maps_are_vectors(const Problem& problem) {

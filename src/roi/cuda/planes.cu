@@ -24,7 +24,7 @@ struct Bands {
   Wide<T>* parts;
   PartialMaps partial;
   cuda::Divider count, channels, bins, bins_x, width;
-  int rows, pitch;
+  int rows, pitch, box_outputs, key_bits;
 };
 
 template <class T>
@@ -33,7 +33,7 @@ struct Batch {
   int winners[kLoadsInFlight];
 };
 
-template <class T, int kWarps>
+template <class T, int kWarps, bool kIsDense>
 __global__ void __launch_bounds__(kWarps* cuda::kWarp)
     add_to_bands(const __grid_constant__ Params p, const __grid_constant__ Bands<T> bands) {
   using Real = Wide<T>;
@@ -70,10 +70,15 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarp)
       for (int t = 0; t < kLoadsInFlight; ++t) {
         int box = min(first + t * cuda::kWarp + lane, items - 1);
         const int bin = bands.bins.peel(box);
-        int row = bin;
-        const int column = bands.bins_x.peel(row);
-        batch.gradients[t] = bands.gradients[listed[box] * p.k + channel * p.c + row * p.y + column * p.x];
-        batch.winners[t] = bands.winners[(listed[box] * p.channels + channel) * bands.bins.divisor + bin];
+        const Long dense = Long{listed[box]} * bands.box_outputs + channel * bands.bins.divisor + bin;
+        batch.winners[t] = bands.winners[dense];
+        if constexpr (kIsDense) {
+          batch.gradients[t] = bands.gradients[dense];
+        } else {
+          int row = bin;
+          const int column = bands.bins_x.peel(row);
+          batch.gradients[t] = bands.gradients[listed[box] * p.k + channel * p.c + row * p.y + column * p.x];
+        }
       }
       return batch;
     };
@@ -88,7 +93,8 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarp)
       for (int t = 0; t < kLoadsInFlight; ++t) {
         const int pixel = max(batch.winners[t], -1) - top * map.width;
         targets[t] = first + t * cuda::kWarp + lane < items && pixel < pixels ? pixel : -1;
-        peers[t] = cuda::peers_of(targets[t], targets[t] >= 0);
+        peers[t] = bands.key_bits > 0 ? cuda::peers_of(targets[t], bands.key_bits, targets[t] >= 0)
+                                      : cuda::peers_of(targets[t], targets[t] >= 0);
       }
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t) {
@@ -123,7 +129,7 @@ void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   const Map& map = p.maps[0];
   // Bands are as tall as fit. Too few warps are made up for by splitting the boxes, and then by shorter bands.
-  const Long band_bytes = kWarps > 1 ? kSharedBandBytes : kBandBytes;
+  const Long band_bytes = kWarps > 1 ? kSharedBandBytes : knob("PB", kBandBytes);
   const Long least_bands = ceil_div<Long>(map.height, greater<Long>(band_bytes / sizeof(Wide<T>) / map.width, 1));
   const Long planes = p.images * p.channels;
   const Long parts = parts_for(p, planes * least_bands, kLeastWarps, ceil_div<Long>(knob("PL", 1024), problem.bins()));
@@ -145,10 +151,13 @@ void launch(const Context& context, const Problem& problem) {
                        cuda::Divider(p.bins_x),
                        cuda::Divider(p.maps[0].width),
                        static_cast<int>(rows),
-                       static_cast<int>(pitch)};
+                       static_cast<int>(pitch),
+                       static_cast<int>(p.channels * problem.bins()),
+                       knob("PV", 0) ? cuda::bits_for(pitch) : 0};
   const Long blocks = p.images * bands.channels.divisor * parts * bands.count.divisor;
-  cuda::launch(context, add_to_bands<T, kWarps>, {blocks, kWarps * cuda::kWarp, kWarps * pitch * sizeof(Wide<T>)}, p,
-               bands);
+  const bool is_dense = p.x == 1 && p.y == p.bins_x && p.c == problem.bins() && p.k == bands.box_outputs;
+  cuda::launch(context, is_dense ? add_to_bands<T, kWarps, true> : add_to_bands<T, kWarps, false>,
+               {blocks, kWarps * cuda::kWarp, kWarps * pitch * sizeof(Wide<T>)}, p, bands);
   join_parts<T>(context, problem, parts, partial, sums);
 }
 

@@ -22,8 +22,7 @@ struct BinMaps {
   Groups<Wide<T>> groups;
   Wide<T>* parts;
   PartialMaps partial;
-  cuda::Divider across, down, shares, bins_x, bins_y;
-  int share;  // Channels of one block.
+  cuda::Divider across, down, slabs, bins_x, bins_y;
 };
 
 struct BinTile {
@@ -105,7 +104,8 @@ template <class Element, int kChannels>
 __device__ void store_channels(Element* first, int step, int count, const Pack<Element, kChannels>& values) {
 #pragma unroll
   for (int channel = 0; channel < kChannels; ++channel) {
-    if (channel < count) *cuda::advanced(first, channel * step) = values[channel];
+    if (channel < count) *first = values[channel];
+    first = cuda::advanced(first, step);
   }
 }
 
@@ -126,7 +126,6 @@ __device__ void store_row(const Params& p, const BinMaps<T>& maps, const BinTile
   }
 }
 
-// A block takes several slabs of channels in turn. If the tile has few visitors, they share its list and weights.
 template <class T, int kChannels>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 2 : 4)
     gather_bins(const __grid_constant__ Params p, const __grid_constant__ BinMaps<T> maps) {
@@ -140,43 +139,30 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 2 : 4)
   tile.top = maps.down.peel(tile.image) * batch.kHeight;
   tile.column_bin = maps.bins_x.peel(tile.image);
   tile.row_bin = maps.bins_y.peel(tile.image);
-  tile.first_channel = maps.shares.peel(tile.image) * maps.share;
+  tile.first_channel = maps.slabs.peel(tile.image) * kChannels;
   tile.part = maps.groups.parts.peel(tile.image);
-  const int end_channel = min(Long{tile.first_channel + maps.share}, p.channels);
+  tile.channels = min(Long{kChannels}, p.channels - tile.first_channel);
   const int warp = threadIdx.x / kWarp;
   const auto visits = [&](const Box<Real>& box) {
-    const Range<int> rows = axis_reach(box.y, {tile.row_bin, tile.row_bin + 1}, p.maps[0].height);
-    const Range<int> columns = axis_reach(box.x, {tile.column_bin, tile.column_bin + 1}, p.maps[0].width);
-    return meets(rows, tile.top, batch.kHeight) & meets(columns, tile.left, kWarp);
+    return may_reach(box.y, tile.row_bin, tile.top, batch.kHeight) &
+           may_reach(box.x, tile.column_bin, tile.left, kWarp);
   };
 
-  int count = 0;
-  for (bool is_listed = false; tile.first_channel < end_channel; tile.first_channel += kChannels) {
-    tile.channels = min(kChannels, end_channel - tile.first_channel);
-    Pack<Real, kChannels> sums[kRows] = {};
-    Range<unsigned> pending = is_listed ? Range<unsigned>{} : maps.groups.part_of(tile.image, tile.part);
-    const bool is_weighed = is_listed && count <= kBatch;
-    int lists = 0;
-    do {
-      if (!is_listed) count = list_visitors(maps.groups, pending, visitors, visits);
-      for (int first = 0; first < count; first += kBatch) {
-        const int boxes = min(kBatch, count - first);
-        if (first > 0 || is_listed) __syncthreads();
-        if (threadIdx.x >= 2 * kBatch) {
-          fetch_gradients(maps, tile, visitors + first, boxes, batch);
-        } else if (!is_weighed) {
-          weigh_batch(p, tile, maps.groups.boxes, visitors + first, boxes, batch);
-        }
-        __syncthreads();
+  Pack<Real, kChannels> sums[kRows] = {};
+  for (auto pending = maps.groups.part_of(tile.image, tile.part); pending.begin < pending.end;) {
+    const int count = list_visitors(maps.groups, pending, visitors, visits);
+    for (int first = 0; first < count; first += kBatch) {
+      const int boxes = min(kBatch, count - first);
+      if (first > 0) __syncthreads();
+      threadIdx.x < 2 * kBatch ? weigh_batch(p, tile, maps.groups.boxes, visitors + first, boxes, batch)
+                               : fetch_gradients(maps, tile, visitors + first, boxes, batch);
+      __syncthreads();
 #pragma unroll
-        for (int row = 0; row < kRows; ++row) add_batch(batch, row * kTileWarps + warp, sums[row]);
-      }
-      ++lists;
-    } while (pending.begin < pending.end);
-    is_listed = lists == 1;
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) store_row(p, maps, tile, tile.top + row * kTileWarps + warp, sums[row]);
+      for (int row = 0; row < kRows; ++row) add_batch(batch, row * kTileWarps + warp, sums[row]);
+    }
   }
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) store_row(p, maps, tile, tile.top + row * kTileWarps + warp, sums[row]);
 }
 
 template <class T, int kChannels>
@@ -189,12 +175,9 @@ void launch(const Context& context, const Problem& problem) {
   maps.down = Divider(ceil_div(p.maps[0].height, Batch<Wide<T>, kChannels>::kHeight));
   maps.bins_x = Divider(p.bins_x);
   maps.bins_y = Divider(p.bins_y);
-  const Long tiles = p.images * problem.bins() * maps.down.divisor * maps.across.divisor;
-  const Long slabs = ceil_div<Long>(p.channels, kChannels);
-  maps.share = ceil_div(slabs, ceil_div<Long>(knob("SH", 1536), tiles)) * kChannels;
-  maps.shares = Divider(ceil_div<Long>(p.channels, maps.share));
-  const Long blocks = tiles * maps.shares.divisor;
-  const Long parts = parts_for(p, blocks, knob("SB", 1024), knob("SL", 128));
+  maps.slabs = Divider(ceil_div<Long>(p.channels, kChannels));
+  const Long blocks = p.images * problem.bins() * maps.slabs.divisor * maps.down.divisor * maps.across.divisor;
+  const Long parts = parts_for(p, blocks, 768, 128);
   // A bin's channels lie a box's bins apart, and fetching a sector for each costs more than a copy of many.
   const bool copies = p.channels >= 8 && problem.outputs() > knob("SC", 1 << 20);
   const Long padded = padded_channels<T>(p.channels);

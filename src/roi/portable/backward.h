@@ -72,19 +72,26 @@ MP_FN Long runs_per_pixel(P p) {
   return ceil_div<Long>(p->channels, run_length(p)) * maps_per_image(p);
 }
 
+// Threads that run in step share a tile, and so visit the same boxes. Those past the map's edge do nothing.
+template <class P>
+MP_FN Long backward_threads(P p, Map map) {
+  return p->images * runs_per_pixel(p) * map.depth * mask_tiles(map) * kMaskTile * kMaskTile;
+}
+
 template <class P>
 MP_FN Run run_at(P p, Map map, Long id) {
-  const Long plane = static_cast<Long>(map.depth) * map.height * map.width;
-  const auto flat = static_cast<int>(id % plane);
-  const Long number = id / plane % runs_per_pixel(p);
+  const auto within = static_cast<int>(id % (kMaskTile * kMaskTile));
+  const Long tile = id / (kMaskTile * kMaskTile) % mask_tiles(map);
+  const Long plane = id / (kMaskTile * kMaskTile) / mask_tiles(map);
+  const Long number = plane / map.depth % runs_per_pixel(p);
   const Long channel = number / maps_per_image(p) * run_length(p);
-  return {id / plane / runs_per_pixel(p),
+  return {plane / map.depth / runs_per_pixel(p),
           channel,
           static_cast<int>(lesser<Long>(p->channels - channel, run_length(p))),
           static_cast<int>(number % maps_per_image(p)),
-          flat / map.width / map.height,
-          flat / map.width % map.height,
-          flat % map.width};
+          static_cast<int>(plane % map.depth),
+          static_cast<int>(tile / mask_tiles_across(map)) * kMaskTile + within / kMaskTile,
+          static_cast<int>(tile % mask_tiles_across(map)) * kMaskTile + within % kMaskTile};
 }
 
 template <class Real>
@@ -132,15 +139,26 @@ MP_FN BinRanges bins_around(P p, Box<Real> box, Run run) {
           bins_near(box.x, p->bins_x, at.x - reach, at.x + reach)};
 }
 
-// `gradients` and `winners` point at the run's first channel of one bin. roi_pool gives all or nothing.
-template <class T, class In, class Winners, class P>
-MP_FN RunSums<Wide<T>> add_bin(RunSums<Wide<T>> sums, In gradients, Winners winners, P p, Run run, Wide<T> share) {
-  const int pixel = run.y * p->maps[p->level].width + run.x;
+// `gradients` and `winners` point at the run's first channel of one bin. A short run reads its last channel again,
+// since loads without branches between them are in flight together.
+template <class T, class In>
+MP_FN RunSums<Wide<T>> add_shares(RunSums<Wide<T>> sums, In gradients, Long step, Run run, Wide<T> share) {
   MP_UNROLL
   for (int c = 0; c < kLongestRun; ++c) {
-    if (c >= run.channels || (p->method == kPool && winners[c * bins_per_box(p)] != pixel)) continue;
-    const T gradient = gradients[c * p->c];
-    sums.at[c] += (p->method == kPool ? Wide<T>(1) : share) * widen(gradient);
+    const T gradient = gradients[lesser(c, run.channels - 1) * step];
+    sums.at[c] += share * widen(gradient);
+  }
+  return sums;
+}
+
+template <class T, class In, class Winners, class P>
+MP_FN RunSums<Wide<T>> add_winners(RunSums<Wide<T>> sums, In gradients, Winners winners, P p, Run run) {
+  const int pixel = run.y * p->maps[0].width + run.x;
+  MP_UNROLL
+  for (int c = 0; c < kLongestRun; ++c) {
+    const T gradient = gradients[lesser(c, run.channels - 1) * p->c];
+    const int winner = winners[lesser(c, run.channels - 1) * bins_per_box(p)];
+    sums.at[c] += winner == pixel ? widen(gradient) : Wide<T>(0);
   }
   return sums;
 }
@@ -162,8 +180,9 @@ MP_FN RunSums<Wide<T>> add_box(RunSums<Wide<T>> sums, In grad_output, Winners wi
                            : p->method == kAlignMax ? winning_sample_weight(map, box, {z, y, x}, run, winners[winner])
                                                     : rotated_bin_weight(map, box, {z, y, x}, run);
         if (share == 0) continue;
-        sums = add_bin<T>(sums, grad_output + number * p->k + run.channel * p->c + z * p->z + y * p->y + x * p->x,
-                          winners + (p->has_winners != 0 ? winner : 0), p, run, share);
+        const In gradients = grad_output + number * p->k + run.channel * p->c + z * p->z + y * p->y + x * p->x;
+        sums = p->method == kPool ? add_winners<T>(sums, gradients, winners + winner, p, run)
+                                  : add_shares<T>(sums, gradients, p->c, run, share);
       }
     }
   }
@@ -174,21 +193,7 @@ template <class Real, class P>
 MP_FN bool reaches(P p, Box<Real> box, Run run) {
   if (!is_position_sensitive(p->method)) return meets(box.rows, run.y, 1) && meets(box.columns, run.x, 1);
   const BinRanges bin = sensitive_bin_of(p, run);
-  return meets(axis_reach(box.y, bin.y, p->maps[0].height), run.y, 1) &&
-         meets(axis_reach(box.x, bin.x, p->maps[0].width), run.x, 1);
-}
-
-// The first sorted box in [at, end) that reaches the run's pixel, or `end`. Threads that run in step search apart, and
-// then all have a box to add.
-template <class Real, class Boxes, class Numbers, class P>
-MP_FN Long next_visitor(Boxes boxes, Numbers order, Numbers tile_masks, P p, Run run, Long at, Long end) {
-  while (at < end) {
-    const unsigned rest = tile_masks[at / kMaskBits] >> at % kMaskBits;
-    at = rest == 0 ? (at | (kMaskBits - 1)) : at + trailing_zeros(rest);
-    if (rest != 0 && at < end && reaches<Real>(p, boxes[order[at]], run)) return at;
-    ++at;
-  }
-  return end;
+  return may_reach(box.y, bin.y.begin, run.y, 1) && may_reach(box.x, bin.x.begin, run.x, 1);
 }
 
 template <class T, class In, class Winners, class Boxes, class Numbers, class Out, class P>
@@ -196,13 +201,17 @@ MP_FN void roi_backward(In grad_output, Winners winners, Boxes boxes, Numbers or
                         Out grad_map, P p, Long id) {
   const Map map = p->maps[p->level];
   const Run run = run_at(p, map, id);
+  if (run.y >= map.height || run.x >= map.width) return;
   const Long tile = run.y / kMaskTile * mask_tiles_across(map) + run.x / kMaskTile;
   const Numbers tile_masks = masks + tile * ceil_div<Long>(p->boxes, kMaskBits);
-  const Long end = starts[image_key(p, p->level, run.image) + 1];
+  const unsigned end = starts[image_key(p, p->level, run.image) + 1];
   RunSums<Wide<T>> sums = {};
-  for (Long at = starts[image_key(p, p->level, run.image)]; at < end; ++at) {
-    at = next_visitor<Wide<T>>(boxes, order, tile_masks, p, run, at, end);
-    if (at < end) sums = add_box<T>(sums, grad_output, winners, p, boxes[order[at]], order[at], run);
+  for (unsigned at = starts[image_key(p, p->level, run.image)]; at < end; ++at) {
+    const unsigned rest = tile_masks[at / kMaskBits] >> at % kMaskBits;
+    at = rest == 0 ? at | (kMaskBits - 1) : at + trailing_zeros(rest);
+    if (rest == 0 || at >= end) continue;
+    const Box<Wide<T>> box = boxes[order[at]];
+    if (reaches(p, box, run)) sums = add_box<T>(sums, grad_output, winners, p, box, order[at], run);
   }
   const Long pixel = run.image * map.n + run.sensitive_bin * map.c + run.z * map.z + run.y * map.y + run.x * map.x;
   MP_UNROLL

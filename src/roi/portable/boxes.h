@@ -73,12 +73,10 @@ MP_FN BoxAxis<Real> upright_axis(P p, Real low, Real high, int bins) {
   return sampled_axis(low - shift, (high - shift) - (low - shift), bins, p->sampling_ratio, p->aligned != 0);
 }
 
-// At least the pixels that these bins read.
 template <class Real>
-MP_FN Range<int> axis_reach(BoxAxis<Real> axis, Range<int> bins, int size) {
-  const Real start = axis.start + static_cast<Real>(bins.begin) * axis.bin;
-  const Real end = axis.start + static_cast<Real>(bins.end) * axis.bin;
-  return pixels_reached(lesser(start, end), greater(start, end), size);
+MP_FN Range<int> axis_reach(BoxAxis<Real> axis, int bins, int size) {
+  const Real end = axis.start + static_cast<Real>(bins) * axis.bin;
+  return pixels_reached(lesser(axis.start, end), greater(axis.start, end), size);
 }
 
 // The columns after the image number, in map pixels but for a rotated box's angle.
@@ -89,13 +87,13 @@ struct Coordinates {
 
 template <class Real, class P>
 MP_FN Box<Real> upright_box(P p, Map map, Coordinates<Real> corners) {
-  const int far = p->is_3d != 0 ? 3 : 2;
+  const bool is_3d = p->is_3d != 0;
   Box<Real> box = {{0, 0}, {0, 0}, {0, 0, 0}, {0, 0, 0}, {0, 0, 1}, 0, 0, 1, 0, 0, 0};
-  box.x = upright_axis(p, corners.at[0], corners.at[far], p->bins_x);
-  box.y = upright_axis(p, corners.at[1], corners.at[far + 1], p->bins_y);
-  if (p->is_3d != 0) box.z = upright_axis(p, corners.at[2], corners.at[5], p->bins_z);
-  box.rows = axis_reach(box.y, {0, p->bins_y}, map.height);
-  box.columns = axis_reach(box.x, {0, p->bins_x}, map.width);
+  box.x = upright_axis(p, corners.at[0], is_3d ? Real(corners.at[3]) : Real(corners.at[2]), p->bins_x);
+  box.y = upright_axis(p, corners.at[1], is_3d ? Real(corners.at[4]) : Real(corners.at[3]), p->bins_y);
+  if (is_3d) box.z = upright_axis(p, corners.at[2], corners.at[5], p->bins_z);
+  box.rows = axis_reach(box.y, p->bins_y, map.height);
+  box.columns = axis_reach(box.x, p->bins_x, map.width);
   return box;
 }
 

@@ -127,6 +127,15 @@ MP_FN Range<int> pixels_reached(Real low, Real high, int size) {
   return {held(low - Real(0.0625f), 0, size - 1), held(high + Real(2.0625f), 1, size)};
 }
 
+// Whether a bin may read any of `count` pixels from `first`.
+template <class Real>
+MP_FN bool may_reach(BoxAxis<Real> axis, int bin, int first, int count) {
+  const Real start = axis.start + static_cast<Real>(bin) * axis.bin;
+  const Real end = axis.start + static_cast<Real>(bin + 1) * axis.bin;
+  return bool(int(greater(start, end) >= static_cast<Real>(first) - Real(1.125f)) &
+              int(lesser(start, end) <= static_cast<Real>(first + count) + Real(0.125f)));
+}
+
 }  // namespace roi
 }  // namespace millpond
 

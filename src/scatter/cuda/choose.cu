@@ -17,16 +17,17 @@ bool is_mini_batch(const Problem& problem) {
 
 bool has_narrow_rows(const Problem& problem) { return row_bytes(problem) <= 32; }
 
-// A sort takes a dozen launches however small it is. Atomics on one target take turns.
+// A sort takes a dozen launches, and atomics on one target take turns.
 bool is_small_and_uncrowded(const Problem& problem) {
   const Params& p = problem.params;
-  return greater(p.entries, is_sparse(problem) ? 0 : p.slots) * problem.lanes() <= knob("AM", 1 << 21) &&
-         p.entries <= knob("AC", 1024) * p.slots;
+  return greater(p.entries, p.slots) * problem.lanes() <= 3 << 20 && p.entries <= 1024 * p.slots;
 }
 
-// Unless it is sparse, the table costs a pass over all targets.
+// A table costs a pass over all targets, or if it is sparse four bytes for each. CUB sorts a short index in one launch.
 bool fills_its_table(const Problem& problem) {
-  return is_sparse(problem) || problem.params.slots <= 16 * problem.params.entries;
+  const Params& p = problem.params;
+  return is_sparse(problem) ? p.entries > 4096 && target_count(&p) <= 1 << 26 && p.entries * problem.lanes() <= 1 << 21
+                            : p.slots <= 16 * p.entries;
 }
 
 // Integers have no tuned kernel that sorts.
@@ -36,7 +37,7 @@ bool suits_atomics(const Problem& problem) {
 }
 
 bool suits_fixed_point(const Problem& problem) {
-  return (problem.params.inner <= knob("AI", 4) && fills_its_table(problem)) || is_small_and_uncrowded(problem);
+  return (problem.params.inner <= 8 && fills_its_table(problem)) || is_small_and_uncrowded(problem);
 }
 
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};

@@ -153,7 +153,7 @@ void launch(const Context& context, const Problem& problem) {
 }  // namespace
 
 // Long groups get a block each.
-int slot_bits_per_block(const Params& p) { return p.entries > knob("SS", 12) * p.slots ? 0 : 4; }
+int slot_bits_per_block(const Params& p) { return p.entries > 12 * p.slots ? 0 : 4; }
 
 bool scan_applies(const Problem& problem) {
   const Params& p = problem.params;

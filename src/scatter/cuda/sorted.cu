@@ -166,9 +166,11 @@ void run_sorted(const Context& context, const Problem& problem) {
     using T = decltype(element);
     constexpr int V = lanes();
     with_reduction(problem.params, [&](auto reduce, auto records) {
-      // In a long row that is not vectors, a thread still takes several columns, to share the work on the index.
+      // With many long rows that are not vectors, a thread takes several columns, to share the work on the index.
       if constexpr (V == 1) {
-        if (problem.params.inner >= knob("SP", 96)) return launch<T, 4, false, reduce(), records()>(context, problem);
+        if (problem.params.inner >= 96 &&
+            lesser(problem.params.slots, 8 * problem.params.entries) * problem.lanes() >= 1 << 23)
+          return launch<T, 4, false, reduce(), records()>(context, problem);
       }
       launch<T, V, true, reduce(), records()>(context, problem);
     });

@@ -11,28 +11,39 @@ namespace millpond::scatter {
 inline constexpr int kTableThreads = 256;
 inline constexpr int kMembersPerThread = 4;
 
-// Each target has a cell of its own number. But if few targets have members, those claim cells by a hash, so that the
-// cost does not grow with the rest. Which cell a target gets cannot show in its result.
+// Each target has a cell of its own number. But if few targets have members, each member has a cell, and a target
+// uses that of any one of its members, so that nothing is cleared or read for the rest.
 struct Directory {
-  unsigned* owners;  // 1 + the target, or 0. Null without a hash.
+  unsigned* cell_by_target;  // Null unless it is sparse.
+  unsigned* target_by_cell;
   unsigned cells;
 
   __device__ unsigned cell_of(unsigned target) const {
-    if (owners == nullptr || target == kNoTarget) return target;
-    const unsigned mixed = target * 0x9e3779b1u;
-    for (unsigned cell = __umulhi((mixed ^ mixed >> 15) * 0x85ebca6bu, cells);;
-         cell = cell + 1 < cells ? cell + 1 : 0) {
-      const unsigned owner = atomicCAS(owners + cell, 0, target + 1);
-      if (owner == 0 || owner == target + 1) return cell;
-    }
+    return cell_by_target == nullptr || target == kNoTarget ? target : cell_by_target[target];
   }
 
   // The target of the cell that this thread concludes.
   __device__ unsigned own_target() const {
-    if (cuda::global_thread() >= cells) return kNoTarget;
-    return owners == nullptr ? cuda::global_thread() : owners[cuda::global_thread()] - 1;
+    const Long cell = cuda::global_thread();
+    if (cell >= cells) return kNoTarget;
+    if (cell_by_target == nullptr) return cell;
+    return cell_of(target_by_cell[cell]) == cell ? target_by_cell[cell] : kNoTarget;
   }
 };
+
+template <class T>
+__global__ void __launch_bounds__(kTableThreads)
+    offer_cells(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
+                const Directory directory) {
+  const int cell = cuda::global_thread();
+  if (cell >= members.count) return;
+  T value[1];
+  unsigned target[1];
+  unsigned entry[1];
+  members.read(p, cell, 0, members.count, value, target, entry);
+  directory.target_by_cell[cell] = target[0];
+  if (target[0] != kNoTarget) directory.cell_by_target[target[0]] = cell;
+}
 
 template <class T>
 struct Arrivals {
@@ -86,22 +97,27 @@ __device__ void conclude_target(int reduce, const Params& p, const Members<T>& m
 template <class T, class Carve, class Body>
 void run_with_table(const Context& context, const Problem& given, Carve&& carve, Body&& body) {
   const Long count = given.params.entries * given.lanes();
-  Directory directory{nullptr, static_cast<unsigned>(is_sparse(given) ? 2 * count : target_count(&given.params))};
-  char* table = nullptr;
-  std::size_t bytes = 0;
+  const Long targets = target_count(&given.params);
+  const bool sparse = is_sparse(given);
+  Directory directory{nullptr, nullptr, static_cast<unsigned>(sparse ? count : targets)};
+  Carver::Span table{};
   const auto carve_all = [&](Carver& carver) {
-    table = carver.take<char>(1);
-    directory.owners = carver.take<unsigned>(is_sparse(given) ? directory.cells : 0);
     carve(carver, directory.cells);
-    bytes = carver.used();
+    table = carver.taken();
+    directory.cell_by_target = carver.take<unsigned>(sparse ? targets : 0);
+    directory.target_by_cell = carver.take<unsigned>(sparse ? count : 0);
   };
   cuda::Launcher launcher(context);
   run_staged(launcher, given, carve_all, [&](const Problem& problem) {
-    if (is_sparse(problem)) copy_self_to_out(launcher, problem);
-    cuda::check(cudaMemsetAsync(table, 0, bytes, cuda::stream_of(context)));
-    body(problem, Members<T>(context, problem), directory,
-         cuda::Grid{ceil_div<Long>(count, kTableThreads * kMembersPerThread), kTableThreads},
-         cuda::grid_for(directory.cells, kTableThreads));
+    const Members<T> members(context, problem);
+    const cuda::Grid over_cells = cuda::grid_for(directory.cells, kTableThreads);
+    cuda::check(cudaMemsetAsync(table.memory, 0, table.bytes, cuda::stream_of(context)));
+    if (sparse) {
+      copy_self_to_out(launcher, problem);
+      cuda::launch(context, offer_cells<T>, over_cells, problem.params, members, directory);
+    }
+    body(problem, members, directory, cuda::grid_for(ceil_div<Long>(count, kMembersPerThread), kTableThreads),
+         over_cells);
   });
 }
 
