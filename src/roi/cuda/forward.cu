@@ -258,14 +258,14 @@ Long turn_bytes(const Problem& problem) {
 template <class T, bool kIsVector>
 void launch_pooling(const Context& context, const Problem& problem, const Params& p, const Tensors<T>& tensors) {
   constexpr int V = kIsVector ? cuda::kVectorLength<T> : kStridedLanes;
-  const Long kItemsPerBlock = knob("FI", 1600);
+  constexpr Long kItemsPerBlock = 1600;
   const Long bins = problem.bins();
   const Long all_groups = ceil_div<Long>(p.channels, V);
   const Long room = kIsVector ? (cuda::kSharedBytes - list_bytes(problem)) / turn_bytes(problem) : all_groups;
   const Long per_line = kIsVector ? lesser(lesser<Long>(kVectorsPerLine, all_groups), room) : 1;
   // Slabs are wide enough to repay the lists, unless there are too few boxes to fill the GPU.
   const Long wanted = lesser(lesser(kItemsPerBlock / bins, all_groups * p.boxes / 1024),
-                             kIsVector ? knob("FS", 26000) / turn_bytes(problem) : room);
+                             kIsVector ? 26000 / turn_bytes(problem) : room);
   const Long groups = clamped(wanted / per_line * per_line, per_line, lesser(all_groups, room));
   const Slabs slabs{cuda::Divider(ceil_div(all_groups, groups)),
                     cuda::Divider(per_line),
@@ -292,7 +292,7 @@ void launch(const Context& context, const Problem& problem) {
   const bool copies = kIsVector && !maps_are_vectors(problem);
   const Long padded = padded_channels<T>(p.channels);
   // A small problem would spend longer on another launch than its blocks spend on reading their boxes.
-  const bool reads_ahead = problem.outputs() > knob("RA", 1 << 22) || p.boxes > 4096;
+  const bool reads_ahead = problem.outputs() > 1 << 22 || p.boxes > 4096;
   Box<Wide<T>>* boxes = nullptr;
   T* packed[kMostLevels] = {};
   carve_workspace(context, [&](Carver& carver) {

@@ -24,7 +24,7 @@ struct Bands {
   Wide<T>* parts;
   PartialMaps partial;
   cuda::Divider count, channels, bins, bins_x, width;
-  int rows, pitch, box_outputs, key_bits;
+  int rows, pitch, box_outputs;
 };
 
 template <class T>
@@ -93,8 +93,7 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarp)
       for (int t = 0; t < kLoadsInFlight; ++t) {
         const int pixel = max(batch.winners[t], -1) - top * map.width;
         targets[t] = first + t * cuda::kWarp + lane < items && pixel < pixels ? pixel : -1;
-        peers[t] = bands.key_bits > 0 ? cuda::peers_of(targets[t], bands.key_bits, targets[t] >= 0)
-                                      : cuda::peers_of(targets[t], targets[t] >= 0);
+        peers[t] = cuda::peers_of(targets[t], targets[t] >= 0);
       }
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t) {
@@ -125,14 +124,14 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarp)
 
 template <class T, int kWarps>
 void launch(const Context& context, const Problem& problem) {
-  const Long kLeastWarps = knob("PW", 2048);
+  constexpr Long kLeastWarps = 2048;
   const Params& p = problem.params;
   const Map& map = p.maps[0];
   // Bands are as tall as fit. Too few warps are made up for by splitting the boxes, and then by shorter bands.
-  const Long band_bytes = kWarps > 1 ? kSharedBandBytes : knob("PB", kBandBytes);
+  const Long band_bytes = kWarps > 1 ? kSharedBandBytes : kBandBytes;
   const Long least_bands = ceil_div<Long>(map.height, greater<Long>(band_bytes / sizeof(Wide<T>) / map.width, 1));
   const Long planes = p.images * p.channels;
-  const Long parts = parts_for(p, planes * least_bands, kLeastWarps, ceil_div<Long>(knob("PL", 1024), problem.bins()));
+  const Long parts = parts_for(p, planes * least_bands, kLeastWarps, ceil_div<Long>(1024, problem.bins()));
   const Long rows = ceil_div<Long>(map.height, greater(least_bands, kLeastWarps / (planes * parts)));
   const PartialMaps partial(problem);
   Wide<T>* sums = nullptr;
@@ -152,8 +151,7 @@ void launch(const Context& context, const Problem& problem) {
                        cuda::Divider(p.maps[0].width),
                        static_cast<int>(rows),
                        static_cast<int>(pitch),
-                       static_cast<int>(p.channels * problem.bins()),
-                       knob("PV", 0) ? cuda::bits_for(pitch) : 0};
+                       static_cast<int>(p.channels * problem.bins())};
   const Long blocks = p.images * bands.channels.divisor * parts * bands.count.divisor;
   const bool is_dense = p.x == 1 && p.y == p.bins_x && p.c == problem.bins() && p.k == bands.box_outputs;
   cuda::launch(context, is_dense ? add_to_bands<T, kWarps, true> : add_to_bands<T, kWarps, false>,
@@ -176,7 +174,7 @@ void run_planes(const Context& context, const Problem& problem) {
     // Shorter bands read more boxes twice, so they pay only while the stores are most of the work.
     const bool shares = map.c == 1 && problem.params.channels >= kMostWarps &&
                         map.width * sizeof(Wide<T>) <= kSharedBandBytes &&
-                        problem.outputs() < knob("PS", 4) * problem.map_elements(0);
+                        problem.outputs() < 4 * problem.map_elements(0);
     shares ? launch<T, kMostWarps>(context, problem) : launch<T, 1>(context, problem);
   });
 }

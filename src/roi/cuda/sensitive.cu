@@ -24,47 +24,59 @@ struct Planes {
   int all_channels;
 };
 
-// The copy keeps the map's order: planar, or with the slab's channels side by side.
-template <class T>
-__device__ Map copy_planes(const Map& map, const Planes<T>& planes, const T* first, int channels, T* copy) {
-  const int count = planes.channels.divisor * planes.pixels.divisor;
-  const bool interleaved = map.c < map.x;
-  const bool is_dense = !interleaved && map.x == 1 && map.y == map.width && map.c == planes.pixels.divisor;
-  const auto offset_of = [&](int at) {
-    if (is_dense) return min(at, channels * planes.pixels.divisor - 1);
-    const int minor = interleaved ? planes.channels.peel(at) : planes.pixels.peel(at);
-    int y = interleaved ? at : minor;
-    const int x = planes.width.peel(y);
-    return min(interleaved ? minor : at, channels - 1) * static_cast<int>(map.c) + y * static_cast<int>(map.y) +
-           x * static_cast<int>(map.x);
-  };
-  int copied = 0;
-  if (is_dense && reinterpret_cast<std::uintptr_t>(first) % sizeof(unsigned) == 0) {
-    const int words = channels * planes.pixels.divisor * sizeof(T) / sizeof(unsigned);
-    for (int word = threadIdx.x; word < words; word += kThreads) {
-      __pipeline_memcpy_async(reinterpret_cast<unsigned*>(copy) + word, reinterpret_cast<const unsigned*>(first) + word,
-                              sizeof(unsigned));
-    }
-    copied = words * sizeof(unsigned) / sizeof(T);
-  }
-  for (int at = copied + threadIdx.x; at < count; at += kLoadsInFlight * kThreads) {
+// Copies `count` elements, a block's width apart from this thread's, each from `offset_of` its number.
+template <class T, class Offset>
+__device__ void copy_elements(const T* first, T* copy, int begin, int count, Offset offset_of) {
+  for (int at = begin + threadIdx.x; at < count; at += kLoadsInFlight * kThreads) {
     T values[kLoadsInFlight];
 #pragma unroll
-    for (int t = 0; t < kLoadsInFlight; ++t)
-      values[t] = *cuda::advanced(first, offset_of(min(at + t * kThreads, count - 1)));
+    for (int t = 0; t < kLoadsInFlight; ++t) {
+      if (at + t * kThreads < count) values[t] = *cuda::advanced(first, offset_of(at + t * kThreads));
+    }
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t) {
       if (at + t * kThreads < count) copy[at + t * kThreads] = values[t];
     }
   }
+}
+
+// A Map, as far as a bin of the copy needs it.
+struct NearMap {
+  int c, y, x, height, width;
+};
+
+// The copy keeps the map's order: planar, or with the slab's channels side by side.
+template <class T>
+__device__ NearMap copy_planes(const Map& map, const Planes<T>& planes, const T* first, int channels, T* copy) {
+  const int slab = planes.channels.divisor;
+  const int pixels = planes.pixels.divisor;
+  const int3 step = {static_cast<int>(map.x), static_cast<int>(map.y), static_cast<int>(map.c)};
+  const bool interleaved = map.c < map.x;
+  const bool rows_continue = map.y == map.width * map.x;
+  if (rows_continue && interleaved) {
+    const int channel = min(static_cast<int>(threadIdx.x) & (slab - 1), channels - 1);
+    copy_elements(first + channel * step.z, copy, 0, slab * pixels,
+                  [&](int at) { return (at >> planes.channels.shift) * step.x; });
+  } else if (rows_continue && map.x == 1 && map.c == pixels) {
+    const int words = cuda::is_aligned(first, sizeof(unsigned)) ? channels * pixels * sizeof(T) / sizeof(unsigned) : 0;
+    for (int word = threadIdx.x; word < words; word += kThreads) {
+      __pipeline_memcpy_async(reinterpret_cast<unsigned*>(copy) + word, reinterpret_cast<const unsigned*>(first) + word,
+                              sizeof(unsigned));
+    }
+    copy_elements(first, copy, words * sizeof(unsigned) / sizeof(T), channels * pixels, [](int at) { return at; });
+  } else {
+    copy_elements(first, copy, 0, slab * pixels, [&](int at) {
+      const int minor = interleaved ? planes.channels.peel(at) : planes.pixels.peel(at);
+      int y = interleaved ? at : minor;
+      const int x = planes.width.peel(y);
+      return min(interleaved ? minor : at, channels - 1) * step.z + y * step.y + x * step.x;
+    });
+  }
   __pipeline_commit();
   __pipeline_wait_prior(0);
   __syncthreads();
-  Map near = map;
-  near.x = interleaved ? planes.channels.divisor : 1;
-  near.y = static_cast<int>(near.x) * map.width;
-  near.c = interleaved ? 1 : planes.pixels.divisor;
-  return near;
+  return {interleaved ? 1 : pixels, (interleaved ? slab : 1) * map.width, interleaved ? slab : 1, map.height,
+          map.width};
 }
 
 // All that a position-sensitive bin needs of its box.
@@ -95,8 +107,8 @@ __global__ void __launch_bounds__(kThreads, 5)
       is_real ? groups.part_of(image, part) : Range<unsigned>{groups.starts[image], static_cast<unsigned>(p.boxes)};
   if (begin == end || (!is_real && part > 0)) return;
   T* copy = cuda::dynamic_shared<T>();
-  Map map = p.maps[0];
-  if (is_real) map = copy_planes(map, planes, planes.map + image * map.n + first_channel * map.c, channels, copy);
+  const T* first = planes.map + image * p.maps[0].n + first_channel * p.maps[0].c;
+  const NearMap map = is_real ? copy_planes(p.maps[0], planes, first, channels, copy) : NearMap{};
 
   // The slab's width divides the block's, so a thread keeps its channel and its bin.
   int first_box = threadIdx.x;
@@ -133,9 +145,9 @@ void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   const Long plane_bytes = problem.pixels(0) * sizeof(T);
   int channels = 1;
-  while (channels < 16 && 2 * channels * plane_bytes <= knob("FP", kPlanesBytes)) channels *= 2;
+  while (channels < 16 && 2 * channels * plane_bytes <= kPlanesBytes) channels *= 2;
   const Long slabs = ceil_div<Long>(problem.map_channels(), channels);
-  const Long parts = parts_for(p, p.images * slabs, knob("FB", 1024), knob("FL", 2) * kThreads / channels);
+  const Long parts = parts_for(p, p.images * slabs, 1024, 2 * kThreads / channels);
   using cuda::Divider;
   const Planes<T> planes{typed<T>(problem.maps[0]),
                          typed<T>(problem.pooled),

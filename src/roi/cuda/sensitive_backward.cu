@@ -179,7 +179,7 @@ void launch(const Context& context, const Problem& problem) {
   const Long blocks = p.images * problem.bins() * maps.slabs.divisor * maps.down.divisor * maps.across.divisor;
   const Long parts = parts_for(p, blocks, 768, 128);
   // A bin's channels lie a box's bins apart, and fetching a sector for each costs more than a copy of many.
-  const bool copies = p.channels >= 8 && problem.outputs() > knob("SC", 1 << 20);
+  const bool copies = p.channels >= 8 && problem.outputs() > 1 << 20;
   const Long padded = padded_channels<T>(p.channels);
   T* packed = nullptr;
   maps.groups = make_groups<T>(context, problem, parts, [&](Carver& carver) {
@@ -208,7 +208,7 @@ bool bins_applies(const Problem& problem) {
 void run_bins(const Context& context, const Problem& problem) {
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
-    problem.params.channels > knob("SW", 16) ? launch<T, 32>(context, problem) : launch<T, 8>(context, problem);
+    problem.params.channels > 16 ? launch<T, 32>(context, problem) : launch<T, 8>(context, problem);
   });
 }
 

@@ -285,7 +285,10 @@ void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   Tiling<T> tiling{};
   const Long blocks = lay_out(problem, tiling);
-  const Long parts = parts_for(p, blocks, knob("TB", 1024), ceil_div<Long>(knob("TL", 512), problem.bins()));
+  // The tiles under a crowd of boxes would finish long after the rest, so even many blocks are split if that is cheap.
+  const Long cheap_parts = lesser<Long>(problem.outputs() / (6 * problem.map_elements(0)), 8);
+  const Long parts =
+      parts_for(p, blocks, greater<Long>(768, cheap_parts * blocks), ceil_div<Long>(512, problem.bins()));
   tiling.partial = PartialMaps(problem, tiling.padded);
   T* gradients = nullptr;
   tiling.groups = make_groups<T>(context, problem, parts, [&](Carver& carver) {

@@ -11,9 +11,9 @@ struct Bin {
   int z, y, x;
 };
 
-// In the functions below, `plane` points at one channel of one image.
-template <class T, class In>
-MP_FN Wide<T> interpolate(In plane, Map map, Tap<Wide<T>> y, Tap<Wide<T>> x) {
+// In the functions below, `plane` points at one channel of one image. M is Map, or the same with narrower strides.
+template <class T, class In, class M>
+MP_FN Wide<T> interpolate(In plane, M map, Tap<Wide<T>> y, Tap<Wide<T>> x) {
   Wide<T> sum = 0;
   for (int corner = 0; corner < 4; ++corner) {
     const Wide<T> weight = y.weights[corner / 2] * x.weights[corner % 2];
@@ -53,8 +53,8 @@ MP_FN Point<Real> sample_point(Box<Real> box, Bin bin, int y, int x) {
   return onto_map(box, sample_position(box.y, bin.y, y), sample_position(box.x, bin.x, x));
 }
 
-template <class T, class In>
-MP_FN Wide<T> mean_of_samples(In plane, Map map, Box<Wide<T>> box, Bin bin) {
+template <class T, class In, class M>
+MP_FN Wide<T> mean_of_samples(In plane, M map, Box<Wide<T>> box, Bin bin) {
   const Range<int> rows = samples_on_map(box.y, bin.y, map.height);
   const Range<int> columns = samples_on_map(box.x, bin.x, map.width);
   Wide<T> sum = 0;
@@ -114,8 +114,8 @@ MP_FN Winner<Wide<T>> scan_samples(In plane, Map map, Box<Wide<T>> box, Bin bin,
 }
 
 // The largest pixel of a rounded bin with its flat index, or for ps_roi_pool their mean.
-template <class T, class In>
-MP_FN Winner<Wide<T>> scan_pixels(In plane, Map map, Box<Wide<T>> box, Bin bin, int method) {
+template <class T, class In, class M>
+MP_FN Winner<Wide<T>> scan_pixels(In plane, M map, Box<Wide<T>> box, Bin bin, int method) {
   const Range<int> rows = rounded_bin(method, box.y, bin.y, map.height);
   const Range<int> columns = rounded_bin(method, box.x, bin.x, map.width);
   Winner<Wide<T>> best = {0, -1};

@@ -41,7 +41,7 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, co
   kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, stream_of(context)>>>(arguments...);
 }
 
-inline bool is_aligned(const void* address, std::size_t bytes) {
+MP_FN bool is_aligned(const void* address, std::size_t bytes) {
   return reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
 }
 
@@ -76,10 +76,3 @@ __device__ T* dynamic_shared() {
 }
 
 }  // namespace millpond::cuda
-#include <cstdlib>  // KNOB
-namespace millpond {
-inline Long knob(const char* n, Long d) {
-  const char* v = getenv(n);
-  return v ? atol(v) : d;
-}
-}  // namespace millpond

@@ -37,7 +37,9 @@ bool suits_atomics(const Problem& problem) {
 }
 
 bool suits_fixed_point(const Problem& problem) {
-  return (problem.params.inner <= 8 && fills_its_table(problem)) || is_small_and_uncrowded(problem);
+  const Params& p = problem.params;
+  const bool repays_cells = is_sparse(problem) ? fills_its_table(problem) : p.slots <= 4 * p.entries;
+  return (p.inner <= 8 && repays_cells) || is_small_and_uncrowded(problem);
 }
 
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
