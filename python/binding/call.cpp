@@ -56,9 +56,11 @@ std::string attribute_text(nb::handle array, const char* name) {
 }
 
 nb::tuple as_tuple(const Dims& dims) {
-  nb::list values;
-  for (const std::int64_t value : dims) values.append(value);
-  return nb::tuple(values);
+  auto values = nb::steal<nb::tuple>(PyTuple_New(dims.size()));
+  if (!values.is_valid()) throw nb::python_error();
+  for (int axis = 0; axis < dims.size(); ++axis)
+    PyTuple_SetItem(values.ptr(), axis, nb::int_(dims[axis]).release().ptr());
+  return values;
 }
 
 void* as_pointer(nb::handle address) {

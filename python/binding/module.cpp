@@ -20,7 +20,8 @@ NB_MODULE(_core, module) {
             const auto threads = reinterpret_cast<millpond::ParallelFor>(parallel_for);
             new (self) Runtime{std::move(empty), std::move(metal), threads};
           },
-          nb::arg("empty"), nb::arg("metal").none(), nb::arg("parallel_for"));
+          nb::arg("empty"), nb::arg("metal").none(), nb::arg("parallel_for"))
+      .def("use_own_threads", [](Runtime& self) { self.parallel_for = nullptr; });
   module.def("check_errors", [] {
     millpond::Status status;
     {

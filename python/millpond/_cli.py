@@ -37,11 +37,15 @@ def _run(args: argparse.Namespace) -> int:
 
 def _check(_: argparse.Namespace) -> int:
     print(f"millpond {millpond.__version__}, {'with' if _core.built_with_cuda() else 'without'} CUDA kernels")
-    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    if importlib.util.find_spec("torch") is None:
-        print("torch is not installed, so no device was tested")
-        return 1
-    return int(importlib.import_module("millpond._torch.check").check_devices(FAMILIES))
+    print(
+        f"Python {platform.python_version()} on {platform.system()} {platform.machine()}, CPU kernels for {_core.instruction_set()}"
+    )
+    if importlib.util.find_spec("torch") is not None:
+        return int(importlib.import_module("millpond._torch.check").check_devices(FAMILIES))
+    if importlib.util.find_spec("numpy") is not None:
+        return int(importlib.import_module("millpond._check_numpy").check_cpu())
+    print("neither torch nor NumPy is installed, so no device was tested")
+    return 1
 
 
 def _bench(args: argparse.Namespace) -> int:
@@ -71,6 +75,7 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--contestants", default="torch,millpond,enabled", help=f"any of {','.join(_CONTESTANTS)}")
     bench.add_argument("--only", default="", metavar="REGEX", help="the rows whose family/name/dtype/layout matches")
     bench.add_argument("--sweep", action="store_true", help="random problems in place of well-known models' layers")
+    bench.add_argument("--host", action="store_true", help="the host time of calls on tiny tensors")
     bench.add_argument("--recorded", metavar="FILE", help="an earlier --json file, for the peers that are not run")
     bench.add_argument("--json", metavar="FILE")
     bench.add_argument("--chart", metavar="FILE", help="a .png or .svg of the speed-ups")

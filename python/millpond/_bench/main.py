@@ -9,7 +9,7 @@ import torch
 import torchvision
 from tqdm import tqdm
 
-from millpond._bench import cudnn, report, sweeps, workloads
+from millpond._bench import cudnn, host, report, sweeps, workloads
 from millpond._bench.clock import Clock
 from millpond._bench.contest import PEERS, contest, floors, reference
 
@@ -25,6 +25,9 @@ def run(args: argparse.Namespace) -> int:
     )
     title = f"{torch.cuda.get_device_name() if device == 'cuda' else device}, torch {torch.__version__}"
     print(f"{title}, torchvision {torchvision.__version__}. Microseconds, forward / forward + backward.")
+    if args.host:
+        print(*host.lines(device), sep="\n")
+        return 0
     chosen = [
         (label, workload, dtype, layout)
         for workload in (sweeps.sweep(shrink) if args.sweep else workloads.WORKLOADS)

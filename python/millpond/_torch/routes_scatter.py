@@ -11,6 +11,7 @@ from millpond._torch.routing import Route
 
 _MAX_ENTRIES = 2**31 - 1
 _MAX_SLOTS = 2**32 - 2
+_SMALL = 1 << 20
 
 
 def _within_limits(self: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> bool:
@@ -26,7 +27,15 @@ def _within_limits(self: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) ->
     return index.numel() // max(spread, 1) <= _MAX_ENTRIES and slots <= _MAX_SLOTS
 
 
-def _overloads(names: tuple[str, str, str], reduce_by: Any, options: Callable[..., ScatterOptions]) -> Iterator[Route]:
+def _is_small_gather(self: Tensor, dim: int, index: Tensor, src: Tensor) -> bool:
+    """Whether the gradient of scatter_add is a gather that takes less time than a call into Python."""
+    small = src.requires_grad and src.numel() <= (_SMALL if src.is_cuda else 0)
+    return small and index.shape == src.shape and index.dtype == torch.int64
+
+
+def _overloads(
+    names: tuple[str, str, str], reduce_by: Any, options: Callable[..., ScatterOptions], stock_derives: Any = None
+) -> Iterator[Route]:
     """The functional, in-place and out= routes of one operator."""
 
     def serve(self: Tensor, dim: int, index: Tensor, src: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -35,8 +44,8 @@ def _overloads(names: tuple[str, str, str], reduce_by: Any, options: Callable[..
     def serve_in_place(self: Tensor, dim: int, index: Tensor, src: Any, *args: Any, **kwargs: Any) -> Any:
         return reduce_by(self, index, src, self, options(dim, *args, **kwargs), True)
 
-    yield Route(names[0], serve, _within_limits, compiled=True)
-    yield Route(names[1], serve_in_place, _within_limits, compiled=True)
+    yield Route(names[0], serve, _within_limits, stock_derives=stock_derives, compiled=True)
+    yield Route(names[1], serve_in_place, _within_limits, stock_derives=stock_derives, compiled=True)
     yield Route(names[2], serve, _within_limits, differentiable=False)
 
 
@@ -57,7 +66,10 @@ def _routes() -> Iterator[Route]:
         return lambda dim, reduce, include_self=True: reducing(name, dim, reduce, include_self)
 
     yield from _overloads(
-        ("scatter_add", "scatter_add_", "scatter_add.out"), by_element, lambda dim: ("scatter_add", dim, "sum", True, 1)
+        ("scatter_add", "scatter_add_", "scatter_add.out"),
+        by_element,
+        lambda dim: ("scatter_add", dim, "sum", True, 1),
+        _is_small_gather,
     )
     yield from _overloads(
         ("index_add", "index_add_", "index_add.out"),

@@ -32,6 +32,8 @@ class Route:
     serve: Callable[..., Any]  # Takes the operator's arguments.
     takes: Callable[..., bool] = always  # Of the same arguments; the rest goes to stock.
     differentiable: bool = True  # False leaves the Autograd key to stock.
+    # Of the same arguments: whether stock's derivative is as good, and so cheaper to leave in C++.
+    stock_derives: Callable[..., bool] | None = None
     compiled: bool = False  # Whether torch.compile should keep millpond's operator rather than generate its own.
 
 
@@ -39,7 +41,7 @@ def _kernels(
     namespace: str, family: str, route: Route, stock_autograd: Any, stock_device: Any
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     name, _, overload = route.operator.partition(".")
-    serve, takes = route.serve, route.takes
+    serve, takes, stock_derives = route.serve, route.takes, route.stock_derives
 
     def is_ours(first: Tensor, args: Any, kwargs: Any) -> bool:
         fits = first.dtype in DTYPES and first.ndim <= _MAX_RANK and (takes is always or takes(*args, **kwargs))
@@ -54,7 +56,7 @@ def _kernels(
     def on_autograd(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         first = args[0]
         if internals.has_ordinary_keys(keyset) and not internals.transforms_are_active():
-            if is_ours(first, args, kwargs):
+            if not (stock_derives and stock_derives(*args)) and is_ours(first, args, kwargs):
                 return count_and_serve(args, kwargs)
         elif first.layout != torch.strided or first.is_quantized:
             passed_on[name] += 1

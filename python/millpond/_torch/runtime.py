@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import pathlib
 import warnings
 from collections.abc import Callable
@@ -19,7 +20,7 @@ DTYPES = frozenset(_DTYPE_BY_NAME.values())
 
 
 def empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=_DTYPE_BY_NAME[dtype], device=like.device)
+    return like.new_empty_strided(shape, strides, dtype=_DTYPE_BY_NAME[dtype])
 
 
 def _parallel_for() -> int:
@@ -32,6 +33,8 @@ def _parallel_for() -> int:
 
 
 NATIVE = _core.Runtime(empty, None, _parallel_for())
+# OpenMP's threads do not survive a fork, and a child that asks for them hangs.
+os.register_at_fork(after_in_child=NATIVE.use_own_threads)
 
 
 class GuardedMetal:

@@ -17,6 +17,11 @@ bool is_mini_batch(const Problem& problem) {
 
 bool has_narrow_rows(const Problem& problem) { return row_bytes(problem) <= 32; }
 
+// A few hundred entries are quicker in the one launch of the next rule.
+bool suits_bins(const Problem& problem) {
+  return has_narrow_rows(problem) && !(problem.params.entries <= 256 && scan_applies(problem));
+}
+
 // A sort takes a dozen launches, and atomics on one target take turns.
 bool is_small_and_uncrowded(const Problem& problem) {
   const Params& p = problem.params;
@@ -45,7 +50,7 @@ bool suits_fixed_point(const Problem& problem) {
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
 
 constexpr Rule<Problem> kReduce[] = {
-    {"bins", bins_applies, has_narrow_rows, run_bins, "all targets fit in shared memory"},
+    {"bins", bins_applies, suits_bins, run_bins, "all targets fit in shared memory"},
     {"scan", scan_applies, is_mini_batch, run_scan, "one launch"},
     {"atomics", atomics_applies, suits_atomics, run_atomics, "the order cannot show, and a sort would not be repaid"},
     {"fixed_point", fixed_point_applies, suits_fixed_point, run_fixed_point, "integers add the same in any order"},
