@@ -6,11 +6,12 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # $(call with,needs) starts a command line whose `python` has those packages and this checkout's millpond.
 with = python="$$($(PYTHON) scripts/environment.py $(1))" && \
 	export PATH="$$(dirname "$$python"):$$PATH" PYTHONPATH="$(CURDIR)/python" &&
+export MILLPOND_BUILD = $(BUILD)
 pytest = OMP_NUM_THREADS=2 "$$python" -m pytest -q -n $(JOBS) --maxprocesses 8
 sources = $(shell find include src python/binding tests examples -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.metal' \))
 
-.PHONY: build demo test test-metal test-full test-sanitize bench lint format
+.PHONY: build demo test test-metal test-full test-sanitize fuzz records bench bench-check lint format
 
 build:
 	@$(call with,build) cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
@@ -29,16 +30,26 @@ test-full: test
 	@$(call with,full) "$$python" -m pytest -q -m slow
 	@$(call with,full) MILLPOND_METAL_SANITIZE=address,undefined MILLPOND_TEST_EFFORT=0.2 $(pytest) -k 'metal and properties'
 	@$(call with,full) MILLPOND_METAL_SANITIZE=thread MILLPOND_TEST_EFFORT=0.2 $(pytest) -k 'metal and properties'
-	@$(call with,full) scripts/sanitize_cpp.sh
+	@$(call with,full) for build in address thread aarch64 no-avx; do scripts/cpp_tests.sh $$build || exit 1; done
+
+SECONDS_EACH ?= 1200
+fuzz:
+	@$(call with,build) scripts/cpp_tests.sh address && scripts/fuzz.sh $(SECONDS_EACH)
+
+records: build
+	@$(call with,test) "$$python" tests/guards/records.py
 
 # Without PyTorch's caching allocator, so that an access past a tensor is past an allocation.
 test-sanitize: build
-	@$(call with,test) for tool in memcheck racecheck; do \
+	@$(call with,test) for tool in memcheck racecheck initcheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 MILLPOND_TEST_EFFORT=0 compute-sanitizer --tool $$tool --error-exitcode 1 \
 		--kernel-name kns=millpond "$$python" -m pytest -q -n $(JOBS) -k 'cuda and (oracle or exact or duplicate)' || exit 1; done
 
 bench: build
 	@$(call with,bench) "$$python" -m millpond bench $(ARGS)
+
+bench-check: build
+	@$(call with,build) "$$python" scripts/bench_check.py $(ARGS)
 
 lint: build
 	clang-format --dry-run --Werror $(sources)

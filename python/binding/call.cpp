@@ -118,6 +118,8 @@ void Call::adopt_device(nb::handle array, const void* exchange, int device_type,
     };
     context_.device = DeviceType::kMetal;
     context_.metal = &metal_queue_;
+  } else if (runtime_.poses_as_cuda) {
+    context_.device = DeviceType::kCuda;
   } else if (device_type == kDLCUDA) {
     context_.device = DeviceType::kCuda;
     context_.device_index = device_index;

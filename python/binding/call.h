@@ -19,6 +19,7 @@ struct Runtime {
   nb::object empty;  // (like, shape, strides, dtype name) -> a new array on the device of `like`
   nb::object metal;  // () -> a Metal session, or None to run on the arrays' own device
   ParallelFor parallel_for = nullptr;
+  bool poses_as_cuda = false;  // Only while calls choose their kernels and run nothing.
 };
 
 struct Allocated {

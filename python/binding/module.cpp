@@ -21,7 +21,11 @@ NB_MODULE(_core, module) {
             new (self) Runtime{std::move(empty), std::move(metal), threads};
           },
           nb::arg("empty"), nb::arg("metal").none(), nb::arg("parallel_for"))
-      .def("use_own_threads", [](Runtime& self) { self.parallel_for = nullptr; });
+      .def("use_own_threads", [](Runtime& self) { self.parallel_for = nullptr; })
+      .def("only_choose_for", [](Runtime& self, std::string_view device) {
+        millpond::only_chooses() = !device.empty();
+        self.poses_as_cuda = device == "cuda";
+      });
   module.def("check_errors", [] {
     millpond::Status status;
     {

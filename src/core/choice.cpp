@@ -29,6 +29,11 @@ bool switch_is_on(const char* variable) {
 std::string_view forced_kernel() { return forced(); }
 void force_kernel(std::string_view kernel) { forced() = kernel; }
 
+std::atomic<bool>& only_chooses() {
+  static std::atomic<bool> is_set{false};
+  return is_set;
+}
+
 void note_choice(const char* kernel, const char* reason) {
   static const bool trace = switch_is_on("MILLPOND_TRACE");
   last_choice.store(kernel, std::memory_order_relaxed);

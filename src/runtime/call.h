@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/choice.h"
 #include "core/error.h"
 #include "millpond/context.h"
 
@@ -66,6 +67,7 @@ void run(const Context& context, const Problem& problem) {
   if (context.device == DeviceType::kCpu) return run_on(OnCpu{}, context, problem);
   if (context.device == DeviceType::kMetal) return run_on(OnMetal{}, context, problem);
   if constexpr (kWithCuda) {
+    if (only_chooses()) return run_on(OnCuda{}, context, problem);
     const cuda::DeviceScope scope(context);
     cuda::raise_earlier_fault(context);
     run_on(OnCuda{}, context, problem);

@@ -43,12 +43,12 @@ _APIS = {"millpond": millpond, "enabled": stock_api(widen=False)}
 _STOCK = stock_api(widen=True)
 
 
-def _train_step(forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
+def train_step(forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
     leaves = [x.detach().requires_grad_() for x in inputs]
     return [each for each in torch.autograd.grad(forward(*leaves), leaves, grad, allow_unused=True) if each is not None]
 
 
-def _peak_megabytes(function: Callable[[], object]) -> int:
+def peak_megabytes(function: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     function()
@@ -77,7 +77,7 @@ def reference(problem: Problem, dtype: torch.dtype) -> Reference:
         return Reference(output, kind, None, [])
     grad = torch.randn_like(output).to(dtype)
     return Reference(
-        output, kind, grad, _train_step(lambda *xs: problem.call(_STOCK, *xs), inputs, grad.to(output.dtype))
+        output, kind, grad, train_step(lambda *xs: problem.call(_STOCK, *xs), inputs, grad.to(output.dtype))
     )
 
 
@@ -103,14 +103,14 @@ def _measure(
         grad = torch.empty_like(output).copy_(expected.grad)
 
         def step() -> list[Tensor]:
-            return _train_step(forward, problem.inputs, grad)
+            return train_step(forward, problem.inputs, grad)
 
         grads = step()
         errors += [_distance(*pair) for pair in zip(grads, expected.input_grads, strict=True)]
         promises += map(torch.equal, grads, step())
         result["train"] = clock.median(step)
         if clock.device == "cuda":
-            result["MB"] = _peak_megabytes(step)
+            result["MB"] = peak_megabytes(step)
     if name == "enabled":
         promises += [_calls("served") > served, _calls("passed_on") == passed_on]
     return result | {

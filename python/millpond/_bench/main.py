@@ -32,9 +32,7 @@ def run(args: argparse.Namespace) -> int:
         (label, workload, dtype, layout)
         for workload in (sweeps.sweep(shrink) if args.sweep else workloads.WORKLOADS)
         for dtype, layout in workload.variants
-        if re.search(
-            args.only, label := f"{workload.family}/{workload.name}/{str(dtype).removeprefix('torch.')}/{layout}"
-        )
+        if re.search(args.only, label := workload.label(dtype, layout))
     ]
     for label, workload, dtype, layout in tqdm(chosen, leave=False, disable=None):
         torch.manual_seed(0)

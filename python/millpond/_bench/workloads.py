@@ -31,6 +31,9 @@ class Workload:
     make: Callable[..., Problem]
     variants: list[tuple[torch.dtype, str]]
 
+    def label(self, dtype: torch.dtype, layout: str) -> str:
+        return f"{self.family}/{self.name}/{str(dtype).removeprefix('torch.')}/{layout}"
+
 
 IMAGE_VARIANTS = [(F32, "nchw"), (BF16, "nchw"), (BF16, "nhwc")]
 
@@ -127,7 +130,7 @@ def scatter(
         index = destinations(n, m, kind, device)
         index = index[:, None].expand(n, width) if tail else index
         src = (
-            torch.randn(n, *tail, device=device).to(dtype)
+            features((n, *tail), device, dtype, layout)
             if dtype.is_floating_point
             else torch.randint(-(2**62), 2**62, (n, *tail), device=device)
         )

@@ -134,13 +134,15 @@ bool every_window_has_input(const Params& p) {
 // Whether the gradient is laid out as the tile would be, and a sum made there is rounded only once.
 bool needs_no_tile(const Problem& problem, Long width) {
   const Params& p = problem.params;
-  bool overlaps = p.placement != kSliding;
+  bool overlaps = p.placement == kFractional;
   Long stride = width;
   for (int number = 2; number >= 0; --number) {
     const Axis<Long> axis = p.*kAxes[number];
     if (axis.length > 1 && p.input.*kSides[number] != stride) return false;
     stride *= axis.length;
-    overlaps = overlaps || (axis.outputs > 1 && (axis.taps - 1) * axis.dilation >= axis.stride);
+    overlaps =
+        overlaps || (p.placement == kAdaptive ? axis.length % axis.outputs != 0
+                                              : axis.outputs > 1 && (axis.taps - 1) * axis.dilation >= axis.stride);
   }
   return (width == 1 || width == p.channels) && (!overlaps || problem.dtype == wide_dtype(problem.dtype));
 }
@@ -240,7 +242,10 @@ void run_winners(const Context& context, const Problem& given) {
   const Long window_rows = p.z.taps > 1 ? lesser(p.z.taps, shape.z) * shape.y : lesser(p.y.taps, shape.y);
   const Long windows = p.x.outputs * (p.z.taps > 1 ? p.y.outputs : 1) * ceil_div(p.y.taps, p.y.stride);
   const Long wanted = lesser(lesser(8 * window_rows * shape.x, 128 * windows), pixels_of(shape));
-  const Long width = is_planar ? 1 : lesser(p.channels, greater<Long>(cpu::kTileBytes / cell / wanted / 32, 1) * 32);
+  // With few outputs the work is mostly clearing, which is fastest in whole pixels.
+  const bool only_clears = problem.inputs() >= 16 * problem.outputs() && needs_no_tile(problem, p.channels);
+  const Long fitting = only_clears ? p.channels : greater<Long>(cpu::kTileBytes / cell / wanted / 32, 1) * 32;
+  const Long width = is_planar ? 1 : lesser(p.channels, fitting);
   constexpr Long kFirstLevelBytes = 16 << 10;
   Long room = clamped(wanted * width * cell, kFirstLevelBytes, 2 * cpu::kTileBytes) / cell / width;
   Blocks blocks{shape, shape, !is_planar};
@@ -250,9 +255,10 @@ void run_winners(const Context& context, const Problem& given) {
   }
   blocks.size.c = is_planar ? clamped<Long>(room, 1, shape.c) : width;
   const double cycles = 0.25 * static_cast<double>(problem.inputs()) + 3 * static_cast<double>(problem.outputs());
+  const bool in_place = needs_no_tile(problem, width);
   cpu::run_job(context, is_planar ? cpu::best_isa() : cpu::isa_within(width * cell),
-               WinnersJob{problem, blocks, width, needs_no_tile(problem, width)}, Problem::volume(blocks.counts()),
-               cycles, pixels_of(blocks.size) * width * cell);
+               WinnersJob{problem, blocks, width, in_place}, Problem::volume(blocks.counts()), cycles,
+               in_place ? 0 : pixels_of(blocks.size) * width * cell);
 }
 
 }  // namespace millpond::pool::tuned

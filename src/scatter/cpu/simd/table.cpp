@@ -73,10 +73,18 @@ MP_FN void add_members(const TableJob& job, Long task, Cell* cells, Three stride
     for (Long first = entries.begin; first < entries.end; first += kKeyBlock) {
       const Long count = lesser(kKeyBlock, entries.end - first);
       if (!read_keys(*job.problem, job.faults, {first, first + count}, keys)) continue;
+      unsigned spread = 0;
+      for (Long at = 0; at < count; ++at) spread |= keys[at] ^ keys[0];
       for (Long lane = 0; lane < inner; ++lane) {
         const T* member = job.problem->input<T>(kSrc) + offset_of({task, first, lane}, src);
         const unsigned* key = keys;
         Cell* column = cells + lane * strides.inner;
+        if (spread == 0) {  // A lone cell stays in a register.
+          Cell cell = column[*key * strides.row];
+          for (Long at = 0; at < count; ++at) add(cell, load<1>(member + at * src.row));
+          column[*key * strides.row] = cell;
+          continue;
+        }
         update_in_batches(
             count, [&]() MP_INLINED { return column + *key++ * strides.row; },
             [&](Cell* cell) MP_INLINED {
@@ -99,6 +107,24 @@ MP_FN void add_members(const TableJob& job, Long task, Cell* cells, Three stride
   }
 }
 
+// `conclude` for plain sums of floats into dense tensors, in vectors. Returns where it stopped.
+template <class T>
+MP_FN Long conclude_sums(const Params& p, const SumCell<Wide<T>>* cells, const T* self, T* out, Range<Long> numbers) {
+  using W = Wide<T>;
+  constexpr int N = kLanes<W>;
+  const auto is_dense = [&](Three strides) MP_INLINED {
+    return (p.inner == 1 || strides.inner == 1) && strides.row == p.inner &&
+           (p.outer == 1 || strides.outer == p.slots * p.inner);
+  };
+  if (!is_dense(p.self) || !is_dense(p.out)) return numbers.begin;
+  Long at = numbers.begin;
+  for (; at + N <= numbers.end; at += N) {
+    const auto sums = convert<W, N>(load_bits<Vec<double, N>>(cells + at));
+    store<N>(out + at, load<N>(self + at) + sums * as_wide(p.options.alpha, W{}));
+  }
+  return at;
+}
+
 template <class T, class Cell>
 void conclude_targets(const TableJob& job, Range<Long> numbers) {
   using W = Wide<T>;
@@ -114,8 +140,10 @@ void conclude_targets(const TableJob& job, Range<Long> numbers) {
     for (Long copy = 1; copy < job.along.parts; ++copy) {
       for (Long number = first; number < end; ++number) cells[number].join(cells[copy * targets + number]);
     }
-    Three at = element_at(&p, p.slots, first);
-    for (Long number = first; number < end; ++number) {
+    Long number = first;
+    if constexpr (Scalar<T>::kIsFloat && std::is_same_v<Cell, SumCell<W>>)
+      number = conclude_sums(p, cells, self, out, {first, end});
+    for (Three at = element_at(&p, p.slots, number); number < end; ++number) {
       const T* old = self + offset_of(at, p.self);
       Outcome<W> outcome = {0, 0, 0, 0};
       if (cells[number].count() > 0) {

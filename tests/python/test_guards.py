@@ -1,0 +1,49 @@
+"""Holds the build to the records in tests/guards. After a change that is meant, `make records` renews them."""
+
+import platform
+import shutil
+
+import pytest
+import records
+
+from millpond import _core
+
+needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the records are for AVX2")
+
+
+def record_for(name, language):
+    if not (records.BUILD / "libmillpond.a").exists():
+        pytest.skip(f"there is no build in {records.BUILD}")
+    record = records.committed(name)
+    if (recorded := record.pop("compiler")) != records.compiler(language):
+        pytest.skip(f"the record is for {recorded}, and this build is by {records.compiler(language)}")
+    return record
+
+
+@pytest.mark.skipif(not _core.built_with_cuda() or not records.cuobjdump(), reason="it needs nvcc and cuobjdump")
+def test_cuda_kernels_stay_within_their_registers_and_stack():
+    budget, used = record_for("cuda_resources", "CUDA"), records.cuda_resources()
+    if not used:
+        pytest.skip("the record is for sm_90, which this build leaves out")
+    assert used.keys() == budget.keys()
+    over = {name: (now, budget[name]) for name, now in used.items() if any(map(int.__gt__, now, budget[name]))}
+    assert not over
+
+
+@needs_x86
+@pytest.mark.skipif(shutil.which("valgrind") is None, reason="valgrind is not installed")
+def test_cpu_kernels_keep_their_instruction_counts():
+    expected = record_for("cpu_instructions", "CXX")
+    assert records.cpu_instructions() == pytest.approx(expected, rel=0.05)
+
+
+@needs_x86
+@pytest.mark.skipif(not _core.built_with_cuda(), reason="built without nvcc")
+def test_each_benchmark_row_keeps_its_kernels():
+    assert records.chosen_kernels() == records.committed("chosen_kernels")
+
+
+def test_the_public_surface_only_grows():
+    now, released = records.surface(), records.committed("surface")
+    assert {name: now[name][: len(members)] for name, members in released.items() if name in now} == released
+    assert now == released, "what was added is a promise too, and belongs in the record"
