@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <numeric>
 
 namespace millpond::binding {
 namespace {
@@ -190,6 +191,14 @@ Dims Call::integers(const char* name, nb::handle sequence) const {
     values.push_back(value);
   }
   return values;
+}
+
+std::optional<TensorView> Call::stand_in_if_large(const Dims& shape, DType dtype) {
+  constexpr double kLarge = 1 << 24;
+  constexpr std::uintptr_t kNoOnesAddress = std::uintptr_t{1} << 62;
+  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<double>()) < kLarge) return std::nullopt;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return TensorView{reinterpret_cast<void*>(kNoOnesAddress), dtype, shape, contiguous_strides(shape)};
 }
 
 Allocated Call::allocate(const Dims& shape, DType dtype, bool channels_last) {

@@ -5,8 +5,10 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "core/choice.h"
 #include "millpond/context.h"
 #include "millpond/tensor.h"
 
@@ -42,6 +44,17 @@ class Call {
 
   Allocated allocate(const Dims& shape, DType dtype, bool channels_last = false);
 
+  // Checks a call with a stand-in for its result, if that is large, so that a refusal does not have to allocate it.
+  template <class Operator>
+  void rehearse(const Dims& shape, DType dtype, Operator&& operation) const {
+    if (const std::optional<TensorView> result = stand_in_if_large(shape, dtype)) {
+      const Stage stage = std::exchange(last_stage(), Stage::kCheck);
+      const Status status = operation(context_, *result);
+      last_stage() = stage;
+      raise_unless_ok(status);
+    }
+  }
+
   [[nodiscard]] const Context& context() const { return context_; }
 
   // Other Python threads may run while the CPU computes.
@@ -57,6 +70,7 @@ class Call {
   [[noreturn]] void refuse(PyObject* type, const std::string& message) const;
 
  private:
+  static std::optional<TensorView> stand_in_if_large(const Dims& shape, DType dtype);
   void adopt_device(nb::handle array, const void* exchange, int device_type, int device_index);
 
   const Runtime& runtime_;

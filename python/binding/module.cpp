@@ -23,7 +23,7 @@ NB_MODULE(_core, module) {
           nb::arg("empty"), nb::arg("metal").none(), nb::arg("parallel_for"))
       .def("use_own_threads", [](Runtime& self) { self.parallel_for = nullptr; })
       .def("only_choose_for", [](Runtime& self, std::string_view device) {
-        millpond::only_chooses() = !device.empty();
+        millpond::last_stage() = device.empty() ? millpond::Stage::kRun : millpond::Stage::kChoose;
         self.poses_as_cuda = device == "cuda";
       });
   module.def("check_errors", [] {

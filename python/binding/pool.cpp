@@ -149,10 +149,12 @@ nb::object unpool(const Runtime& runtime, nb::handle input, nb::handle indices, 
       call.refuse(PyExc_RuntimeError, "output_size holds " + std::to_string(length) + ", but may not be negative");
     shape.push_back(length);
   }
+  const auto operation = [&](const Context& context, const TensorView& result) {
+    return (backward ? max_unpool_backward : max_unpool)(context, x, targets, rank, result);
+  };
+  call.rehearse(shape, x.dtype, operation);
   const Allocated result = call.allocate(shape, x.dtype, rank == 2 && looks_channels_last(x, rank));
-  call.run([&](const Context& context) {
-    return (backward ? max_unpool_backward : max_unpool)(context, x, targets, rank, *result.view);
-  });
+  call.run([&](const Context& context) { return operation(context, *result.view); });
   return result.array;
 }
 

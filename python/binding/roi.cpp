@@ -53,6 +53,9 @@ nb::tuple forward(const Runtime& runtime, nb::handle inputs, nb::handle boxes, n
   if (maps.empty()) call.refuse(PyExc_ValueError, "there is no feature map, but must be at least one");
   const TensorView rows = call.view("boxes", boxes);
   const Dims shape = output_shape(call, maps[0].shape, rows.shape, call.integers("output_size", size), params.method);
+  call.rehearse(shape, maps[0].dtype, [&](const Context& context, const TensorView& result) {
+    return roi_forward(context, maps, rows, params, result);
+  });
   const Allocated output = call.allocate(shape, maps[0].dtype);
   const Allocated winners = record ? call.allocate(shape, DType::kInt32) : Allocated{};
   call.run(

@@ -51,6 +51,9 @@ nb::tuple forward(const Runtime& runtime, nb::handle self, nb::handle index, nb:
   const TensorView targets = call.view("index", index);
   const TensorView members = call.view("src", src);
   call.params.plan = call.view_if_given("plan", given_plan);
+  call.rehearse(base.shape, base.dtype, [&](const Context& context, const TensorView& result) {
+    return scatter_reduce(context, base, targets, members, call.params, result);
+  });
   Allocated record;
   nb::object plan = nb::borrow(given_plan);
   if (keep) {

@@ -29,9 +29,9 @@ bool switch_is_on(const char* variable) {
 std::string_view forced_kernel() { return forced(); }
 void force_kernel(std::string_view kernel) { forced() = kernel; }
 
-std::atomic<bool>& only_chooses() {
-  static std::atomic<bool> is_set{false};
-  return is_set;
+Stage& last_stage() {
+  thread_local Stage stage = Stage::kRun;
+  return stage;
 }
 
 void note_choice(const char* kernel, const char* reason) {

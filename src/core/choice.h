@@ -1,7 +1,6 @@
 // Picks a kernel from an ordered table of rules.
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <string>
 #include <string_view>
@@ -28,8 +27,9 @@ bool always(const Problem& /*problem*/) {
 std::string_view forced_kernel();
 void force_kernel(std::string_view kernel);
 
-// While this is set, calls check their arguments and choose a kernel, but run nothing and need no device.
-std::atomic<bool>& only_chooses();
+// The last stage that this thread's calls go through. Before kRun they touch no tensor and need no device.
+enum class Stage { kCheck, kChoose, kRun };
+Stage& last_stage();
 
 // Remembers the choice, and prints it if MILLPOND_TRACE is set.
 void note_choice(const char* kernel, const char* reason);
@@ -57,7 +57,7 @@ template <class Problem, std::size_t N>
 void choose_and_run(const Rule<Problem> (&rules)[N], const Context& context, const Problem& problem) {
   const Rule<Problem>& rule = choose(rules, problem);
   note_choice(rule.kernel, rule.reason);
-  if (!only_chooses()) rule.run(context, problem);
+  if (last_stage() == Stage::kRun) rule.run(context, problem);
 }
 
 }  // namespace millpond

@@ -64,10 +64,11 @@ struct OnMetal {};
 
 template <class Problem>
 void run(const Context& context, const Problem& problem) {
+  if (last_stage() == Stage::kCheck) return;
   if (context.device == DeviceType::kCpu) return run_on(OnCpu{}, context, problem);
   if (context.device == DeviceType::kMetal) return run_on(OnMetal{}, context, problem);
   if constexpr (kWithCuda) {
-    if (only_chooses()) return run_on(OnCuda{}, context, problem);
+    if (last_stage() == Stage::kChoose) return run_on(OnCuda{}, context, problem);
     const cuda::DeviceScope scope(context);
     cuda::raise_earlier_fault(context);
     run_on(OnCuda{}, context, problem);

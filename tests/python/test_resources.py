@@ -33,7 +33,10 @@ def test_running_out_of_workspace_leaves_an_in_place_target_alone(cuda):
 
 
 def growth_over(repeats, step):
-    """Python objects, resident megabytes and bytes on the GPU, after a tenth as many steps to fill the caches."""
+    """Python objects, resident megabytes and bytes on the GPU, after a tenth as many steps to fill the caches.
+
+    Python's own free lists hold some hundreds of objects; a leak would add one or more for each step.
+    """
 
     def usage_after(count):
         for number in range(count):
@@ -56,7 +59,7 @@ def test_calls_and_refusals_leak_nothing(device, api):
             api.max_pool2d(x, 99)
 
     objects, megabytes, on_device = growth_over(10000, step)
-    assert objects < 500 and megabytes < 4 and on_device == 0
+    assert objects < 2500 and megabytes < 4 and on_device == 0
 
 
 @on_linux
