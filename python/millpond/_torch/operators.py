@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from millpond._torch.pool import avg_pool, lp_pool, max_pool, max_unpool
+from millpond._torch.pool import lp_pool, max_unpool
+from millpond._torch.pool_fused import avg_pool, max_pool
 from millpond._torch.roi import number_boxes, roi_pool
 from millpond._torch.scatter_fused import assign, scatter, scatter_plan
 

@@ -38,7 +38,7 @@ def _with_batch_of(grad: Tensor, shape: Sequence[int], rank: int) -> list[int]:
     return [*grad.shape[:-rank], *shape[-rank:]]
 
 
-def _describe_input(input: Tensor, output: Tensor) -> tuple[Sequence[int], bool]:
+def describe_input(input: Tensor, output: Tensor) -> tuple[Sequence[int], bool]:
     """The shape of the input's gradient, and whether it is channels-last, as the output is."""
     return input.shape, bool(output.stride(-1) != 1)
 
@@ -66,7 +66,7 @@ class MaxPool:
     @staticmethod
     def save(ctx: Any, args: Sequence[Any], output: tuple[Tensor, Tensor]) -> _Saved:
         input, samples, record, *ctx.windows = args
-        ctx.input = _describe_input(input, output[0])
+        ctx.input = describe_input(input, output[0])
         if record == "none":  # A graph captured without gradients is being trained.
             return (_max_pool(input.detach(), samples, "winners", *ctx.windows)[1],)
         return (output[1],)
@@ -155,7 +155,7 @@ class AvgPool:
 
     @staticmethod
     def save(ctx: Any, args: Sequence[Any], output: Tensor) -> _Saved:
-        ctx.input, ctx.divisor, ctx.windows = _describe_input(args[0], output), args[1:3], args[3:]
+        ctx.input, ctx.divisor, ctx.windows = describe_input(args[0], output), args[1:3], args[3:]
         return ()
 
     @staticmethod

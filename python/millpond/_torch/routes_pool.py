@@ -7,6 +7,7 @@ from torch import Tensor
 
 from millpond import _windows
 from millpond._torch import internals, pool
+from millpond._torch.pool_fused import avg_pool, max_pool
 from millpond._torch.routing import Route, writing_to
 
 _Ints = Sequence[int]
@@ -35,7 +36,7 @@ def _max_routes(rank: int) -> Iterator[Route]:
         def serve(
             x: Tensor, kernel: _Ints, stride: _Ints = (), pad: _Ints = (), step: _Ints = (), ceil: bool = False
         ) -> Any:
-            return pool.max_pool(x, None, with_indices, (rank, "sliding", kernel, stride, pad, step, (), ceil))
+            return max_pool(x, None, with_indices, (rank, "sliding", kernel, stride, pad, step, (), ceil))
 
         return serve
 
@@ -44,13 +45,13 @@ def _max_routes(rank: int) -> Iterator[Route]:
         return _max_backward(grad, x, indices, (rank, "sliding", kernel, stride, padding, dilation, (), ceil_mode))
 
     def adaptive(x: Tensor, output_size: _Ints) -> Any:
-        return pool.max_pool(x, None, True, _windows.adaptive(x.shape, rank, output_size))
+        return max_pool(x, None, True, _windows.adaptive(x.shape, rank, output_size))
 
     def adaptive_backward(grad: Tensor, x: Tensor, indices: Tensor) -> Any:
         return _max_backward(grad, x, indices, _windows.adaptive(x.shape, rank, grad.shape[-rank:]))
 
     def fractional(x: Tensor, kernel: _Ints, output_size: _Ints, samples: Tensor) -> Any:
-        return pool.max_pool(x, samples, True, _windows.fractional(rank, kernel, output_size))
+        return max_pool(x, samples, True, _windows.fractional(rank, kernel, output_size))
 
     def fractional_backward(grad: Tensor, x: Tensor, kernel: _Ints, output_size: _Ints, indices: Tensor) -> Any:
         return _max_backward(grad, x, indices, _windows.fractional(rank, kernel, output_size))
@@ -82,7 +83,7 @@ def _average_routes(rank: int) -> Iterator[Route]:
         count_include_pad: bool = True,
         divisor: int | None = None,
     ) -> Any:
-        return pool.avg_pool(x, count_include_pad, divisor, rank, "sliding", kernel, stride, padding, (), (), ceil_mode)
+        return avg_pool(x, count_include_pad, divisor, rank, "sliding", kernel, stride, padding, (), (), ceil_mode)
 
     def sliding_backward(
         grad: Tensor, x: Tensor, kernel: _Ints, stride: _Ints, pad: _Ints, ceil: bool, *divisor: Any
@@ -91,7 +92,7 @@ def _average_routes(rank: int) -> Iterator[Route]:
         return pool.avg_pool_backward(grad, *divisor, *_describe(x, windows, False), *windows)
 
     def adaptive(x: Tensor, output_size: _Ints) -> Any:
-        return pool.avg_pool(x, True, None, *_windows.adaptive(x.shape, rank, output_size))
+        return avg_pool(x, True, None, *_windows.adaptive(x.shape, rank, output_size))
 
     def adaptive_backward(grad: Tensor, x: Tensor) -> Any:
         windows = _windows.adaptive(x.shape, rank, grad.shape[-rank:])

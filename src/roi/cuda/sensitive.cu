@@ -1,11 +1,12 @@
 // The position-sensitive operators, forward. Each output reads a few pixels of a channel that no other bin of its box
 // reads, so from global memory most of every sector would be wasted.
 // Owner:      a block copies a few channels of one image to shared memory; a thread owns one output at a time.
-// Repeatable: it is the portable kernel's arithmetic.
+// Repeatable: a thread adds its bin's pixels in a fixed order.
 // Cost:       the map is read once, whatever the boxes.
 #include <cuda_pipeline_primitives.h>
 
 #include "roi/cuda/grouping.cuh"
+#include "roi/tap_lists.h"
 #include "runtime/cuda/pack.cuh"
 
 namespace millpond::roi {
@@ -93,6 +94,47 @@ __device__ Visit<Real> visit_of(const Groups<Real>& groups, unsigned number) {
   return {number, box.image >= 0, box.y, box.x};
 }
 
+// mean_of_samples for a constant ratio, a row at a time and without branches. A pixel of weight 0 is not added.
+template <class T, int kSamples>
+__device__ Wide<T> mean_of_few(const T* plane, NearMap map, const Visit<Wide<T>>& box, int row, int column) {
+  using Real = Wide<T>;
+  WeightedTap<Real> down[2 * kSamples], across[2 * kSamples];
+  const auto list = [](BoxAxis<Real> axis, int bin, int size, int stride, WeightedTap<Real>* taps) {
+#pragma unroll
+    for (int sample = 0; sample < kSamples; ++sample) {
+      const Tap<Real> tap = tap_at(sample_position<Real>({axis.start, axis.bin, kSamples}, bin, sample), size);
+      taps[2 * sample] = {tap.low * stride, tap.weights[0]};
+      taps[2 * sample + 1] = {min(tap.low + 1, size - 1) * stride, tap.weights[1]};
+    }
+  };
+  list(box.y, row, map.height, map.y, down);
+  list(box.x, column, map.width, map.x, across);
+  Real sum = 0;
+#pragma unroll
+  for (const auto y : down) {
+    Real line = 0;
+#pragma unroll
+    for (const auto x : across) {
+      const Real value = widen(plane[y.offset + x.offset]);
+      line = x.weight != 0 ? fma(x.weight, value, line) : line;
+    }
+    sum = y.weight != 0 ? fma(y.weight, line, sum) : sum;
+  }
+  return sum / (kSamples * kSamples);
+}
+
+template <class T, int kMethod, int kSamples>
+__device__ Wide<T> mean_of_bin(const T* plane, NearMap map, const Visit<Wide<T>>& visit, int row, int column) {
+  Box<Wide<T>> box{};
+  box.y = visit.y;
+  box.x = visit.x;
+  if constexpr (kSamples > 0)
+    return mean_of_few<T, kSamples>(plane, map, visit, row, column);
+  else
+    return kMethod == kPsPool ? scan_pixels<T>(plane, map, box, {0, row, column}, kPsPool).value
+                              : mean_of_samples<T>(plane, map, box, {0, row, column});
+}
+
 // `kSamples` is the sampling ratio, or 0 for any. The blocks of one image past the last take the boxes that name none.
 template <class T, int kMethod, int kSamples>
 __global__ void __launch_bounds__(kThreads, 5)
@@ -127,15 +169,8 @@ __global__ void __launch_bounds__(kThreads, 5)
     const Visit<Wide<T>> visit = next;
     next = visit_of(groups, after_next);
     after_next = number_at(at + 2 * step);
-    Box<Wide<T>> box{};
-    box.y = visit.y;
-    box.x = visit.x;
-    if (kSamples > 0) box.y.samples = box.x.samples = kSamples;
-    Wide<T> value = not_a_number();
-    if (visit.is_usable) {
-      value = kMethod == kPsPool ? scan_pixels<T>(plane, map, box, {0, row, column}, kPsPool).value
-                                 : mean_of_samples<T>(plane, map, box, {0, row, column});
-    }
+    const Wide<T> value =
+        visit.is_usable ? mean_of_bin<T, kMethod, kSamples>(plane, map, visit, row, column) : not_a_number();
     planes.output[Long{visit.number} * planes.all_channels + first_channel + channel] = narrow<T>(value);
   }
 }

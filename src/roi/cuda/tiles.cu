@@ -40,7 +40,7 @@ struct Tiling {
   PartialMaps partial;
   Level levels[kMostLevels];
   cuda::Divider slabs, items;
-  int padded;
+  int padded, prefetched;
   int lane_bits;  // 2^lane_bits lanes cover a slab.
   int batch;      // Boxes whose weights fit at once.
 };
@@ -85,11 +85,22 @@ __device__ void add_listed(const Tiling<T>& tiling, const Listed<Wide<T>>& liste
   }
 }
 
+// Registers allow a warp four loads in flight. This way it waits for memory once for 32 bins.
+template <class T>
+__device__ void prefetch_bin(const Tiling<T>& tiling, int bin, int first_channel) {
+  constexpr int kLine = 128 / sizeof(T);
+  const T* slab = tiling.gradients + Long{bin} * tiling.padded + first_channel;
+#pragma unroll
+  for (int channel = 0; channel < cuda::kWarp * Channels<T>::kPerLane; channel += kLine) {
+    if (first_channel + channel < tiling.prefetched) asm volatile("prefetch.global.L2 [%0];" : : "l"(slab + channel));
+  }
+}
+
 // Lane b counts the bins of box b that weigh on this warp's quad. Then, 32 at a time, each lane lists one of them.
 template <class T>
 __device__ void add_batch(const Params& p, const Tiling<T>& tiling, const TileWeights<Wide<T>>& weights,
-                          const int* visitors, int boxes, const T* const (&channels)[Channels<T>::kVectors],
-                          Sums<T>& sums) {
+                          const int* visitors, int boxes, int first_channel,
+                          const T* const (&channels)[Channels<T>::kVectors], Sums<T>& sums) {
   using Real = Wide<T>;
   __shared__ Listed<Real> lists[kQuads];
   const int quad = threadIdx.x / cuda::kWarp;
@@ -121,7 +132,8 @@ __device__ void add_batch(const Params& p, const Tiling<T>& tiling, const TileWe
     const auto y = cuda::load_pack<2>(weights.down + (box * p.bins_y + row) * kTileHeight);
     const auto x = cuda::load_pack<2>(weights.across + (box * p.bins_x + column) * weights.kColumnPitch + 2 * quad);
     lists[quad].weights[lane] = {{y[0] * x[0], y[0] * x[1], y[1] * x[0], y[1] * x[1]}};
-    lists[quad].bins[lane] = (visitors[box] * p.bins_y + row) * p.bins_x + column;
+    const int bin = lists[quad].bins[lane] = (visitors[box] * p.bins_y + row) * p.bins_x + column;
+    prefetch_bin(tiling, bin, first_channel);
     __syncwarp();
     add_listed(tiling, lists[quad], min(cuda::kWarp, total - first), channels, sums);
     __syncwarp();
@@ -241,7 +253,7 @@ __global__ void __launch_bounds__(kTileThreads, 4)
         weights.fill(p, tile, tiling.groups.boxes[visitors[first + slot]], slot, item);
       }
       __syncthreads();
-      add_batch(p, tiling, weights, visitors + first, boxes, channels, sums);
+      add_batch(p, tiling, weights, visitors + first, boxes, first_channel, channels, sums);
     }
   }
   if (is_visited) combine_turns(tiling, sums);
@@ -262,6 +274,7 @@ Long lay_out(const Problem& problem, Tiling<T>& tiling) {
   using C = Channels<T>;
   const Params& p = problem.params;
   tiling.padded = static_cast<int>(padded_channels<T>(p.channels));
+  tiling.prefetched = getenv("NOPF") ? 0 : tiling.padded;
   tiling.slabs = cuda::Divider(ceil_div<Long>(p.channels, cuda::kWarp * C::kPerLane));
   tiling.lane_bits = cuda::bits_for(lesser<Long>(ceil_div<Long>(p.channels, C::kPerLane), cuda::kWarp));
   tiling.items = cuda::Divider(p.bins_y + p.bins_x);
@@ -285,10 +298,7 @@ void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   Tiling<T> tiling{};
   const Long blocks = lay_out(problem, tiling);
-  // The tiles under a crowd of boxes would finish long after the rest, so even many blocks are split if that is cheap.
-  const Long cheap_parts = lesser<Long>(problem.outputs() / (6 * problem.map_elements(0)), 8);
-  const Long parts =
-      parts_for(p, blocks, greater<Long>(768, cheap_parts * blocks), ceil_div<Long>(512, problem.bins()));
+  const Long parts = parts_for(p, blocks, 768, ceil_div<Long>(512, problem.bins()));
   tiling.partial = PartialMaps(problem, tiling.padded);
   T* gradients = nullptr;
   tiling.groups = make_groups<T>(context, problem, parts, [&](Carver& carver) {
