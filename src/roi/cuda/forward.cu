@@ -7,6 +7,7 @@
 #include "roi/launches.h"
 #include "roi/tap_lists.h"
 #include "runtime/cuda/launcher.cuh"
+#include "runtime/cuda/prefetch.cuh"
 
 namespace millpond::roi {
 namespace {
@@ -141,6 +142,18 @@ __device__ void copy_out(const Element* turned, Element* output, int count, cons
   }
 }
 
+// Where many bins share a box's pixels, asking for all of them while the lists are made costs less than it saves.
+template <class T>
+__device__ void prefetch_box(const Box<Wide<T>>& box, const Map& map, int bins, const T* slab, int channels) {
+  constexpr int kLeastBins = 128;
+  const int width = box.columns.end - box.columns.begin;
+  const int pixels = (box.rows.end - box.rows.begin) * width;
+  if (bins < kLeastBins || pixels > 8 * bins) return;
+  for (int at = blockDim.x - 1 - threadIdx.x; at < pixels; at += blockDim.x) {
+    cuda::prefetch(slab + (box.rows.begin + at / width) * map.y + (box.columns.begin + at % width) * map.x, channels);
+  }
+}
+
 // For a box that gives NaN, or whose lists would not fit.
 template <class T>
 __device__ __noinline__ void pool_slowly(const Params& p, const Tensors<T>& tensors, Long number, int first,
@@ -188,6 +201,7 @@ __global__ void __launch_bounds__(kMostThreads, 4)
   const T* image = tensors.maps[box.level] + box.image * map.n;
   const Long first_output = (Long{number} * channels + first_channel) * bins;
   const bool is_sensitive = !kIsVector && is_position_sensitive(p.method);
+  if (kIsVector) prefetch_box(box, map, bins, image + first_channel, slab_channels);
   __syncthreads();
 
   const int groups = ceil_div(slab_channels, V);

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kRepackThreads)
   constexpr int V = cuda::kVectorLength<T>;
   constexpr int kTurns = kRepackPixels * kRepackVectors / kRepackThreads;
   __shared__ uint4 tile[kRepackPixels][kRepackVectors + 1];
-  int block = blockIdx.x;
+  int block = gridDim.x - 1 - blockIdx.x;  // What the next kernel reads first is then still in the cache.
   const int first_vector = r.slabs.peel(block) * kRepackVectors;
 
   int image = min(block * kRepackPixels + threadIdx.x % kRepackPixels, r.pixels - 1);

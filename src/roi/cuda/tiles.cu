@@ -7,6 +7,7 @@
 //             block the slowest.
 #include "roi/cuda/repack.cuh"
 #include "roi/cuda/tile_weights.cuh"
+#include "runtime/cuda/prefetch.cuh"
 
 namespace millpond::roi {
 namespace {
@@ -40,7 +41,7 @@ struct Tiling {
   PartialMaps partial;
   Level levels[kMostLevels];
   cuda::Divider slabs, items;
-  int padded, prefetched;
+  int padded;
   int lane_bits;  // 2^lane_bits lanes cover a slab.
   int batch;      // Boxes whose weights fit at once.
 };
@@ -85,17 +86,6 @@ __device__ void add_listed(const Tiling<T>& tiling, const Listed<Wide<T>>& liste
   }
 }
 
-// Registers allow a warp four loads in flight. This way it waits for memory once for 32 bins.
-template <class T>
-__device__ void prefetch_bin(const Tiling<T>& tiling, int bin, int first_channel) {
-  constexpr int kLine = 128 / sizeof(T);
-  const T* slab = tiling.gradients + Long{bin} * tiling.padded + first_channel;
-#pragma unroll
-  for (int channel = 0; channel < cuda::kWarp * Channels<T>::kPerLane; channel += kLine) {
-    if (first_channel + channel < tiling.prefetched) asm volatile("prefetch.global.L2 [%0];" : : "l"(slab + channel));
-  }
-}
-
 // Lane b counts the bins of box b that weigh on this warp's quad. Then, 32 at a time, each lane lists one of them.
 template <class T>
 __device__ void add_batch(const Params& p, const Tiling<T>& tiling, const TileWeights<Wide<T>>& weights,
@@ -133,7 +123,9 @@ __device__ void add_batch(const Params& p, const Tiling<T>& tiling, const TileWe
     const auto x = cuda::load_pack<2>(weights.across + (box * p.bins_x + column) * weights.kColumnPitch + 2 * quad);
     lists[quad].weights[lane] = {{y[0] * x[0], y[0] * x[1], y[1] * x[0], y[1] * x[1]}};
     const int bin = lists[quad].bins[lane] = (visitors[box] * p.bins_y + row) * p.bins_x + column;
-    prefetch_bin(tiling, bin, first_channel);
+    // Registers allow four loads in flight. This way the warp waits for memory once for all that it listed.
+    cuda::prefetch(tiling.gradients + Long{bin} * tiling.padded + first_channel,
+                   min(cuda::kWarp * Channels<T>::kPerLane, tiling.padded - first_channel));
     __syncwarp();
     add_listed(tiling, lists[quad], min(cuda::kWarp, total - first), channels, sums);
     __syncwarp();
@@ -274,7 +266,6 @@ Long lay_out(const Problem& problem, Tiling<T>& tiling) {
   using C = Channels<T>;
   const Params& p = problem.params;
   tiling.padded = static_cast<int>(padded_channels<T>(p.channels));
-  tiling.prefetched = getenv("NOPF") ? 0 : tiling.padded;
   tiling.slabs = cuda::Divider(ceil_div<Long>(p.channels, cuda::kWarp * C::kPerLane));
   tiling.lane_bits = cuda::bits_for(lesser<Long>(ceil_div<Long>(p.channels, C::kPerLane), cuda::kWarp));
   tiling.items = cuda::Divider(p.bins_y + p.bins_x);

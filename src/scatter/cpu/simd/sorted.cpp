@@ -20,7 +20,7 @@ class Reducer {
       : job_(job),
         outer_(outer),
         mirror_(mirror_for<W>(p_.options.reduce)),
-        src_(job.problem->input<T>(kSrc) + outer * p_.src.outer) {}
+        src_(job.problem->input<T>(kSrc) + (p_.entries > 0 ? outer * p_.src.outer : 0)) {}
 
   void reduce_chunk(Long chunk) const {
     const Range<Long> members = chunk_members(job_.keys, &p_, chunk);
