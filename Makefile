@@ -39,11 +39,8 @@ fuzz:
 records: build
 	@$(call with,test) "$$python" tests/guards/records.py
 
-# Without PyTorch's caching allocator, so that an access past a tensor is past an allocation.
 test-sanitize: build
-	@$(call with,test) for tool in memcheck racecheck initcheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 MILLPOND_TEST_EFFORT=0 compute-sanitizer --tool $$tool --error-exitcode 1 \
-		--kernel-name kns=millpond "$$python" -m pytest -q -n $(JOBS) -k 'cuda and (oracle or exact or duplicate)' || exit 1; done
+	@$(call with,test) for tool in memcheck racecheck initcheck; do JOBS=$(JOBS) scripts/sanitize_cuda.sh $$tool || exit 1; done
 
 bench: build
 	@$(call with,bench) "$$python" -m millpond bench $(ARGS)

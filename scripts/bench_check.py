@@ -44,7 +44,8 @@ def main(renew: bool) -> int:
     if not renew and not path.exists():
         sys.exit(f"there is no record {path.name}: `make bench-check ARGS=--renew` writes it")
     record = {} if renew else json.loads(path.read_text())
-    clock, slowdowns = Clock("cuda"), {}
+    clock = Clock("cuda")
+    slowdowns: dict[str, float] = {}
     for workload in WORKLOADS:
         for variant in workload.variants:
             torch.manual_seed(0)
@@ -52,7 +53,9 @@ def main(renew: bool) -> int:
             if renew:
                 tries = [ratios(clock, problem) for _ in range(MOST_TRIES)]
                 record[label] = {mode: round(statistics.median(each[mode] for each in tries), 3) for mode in tries[0]}
-            elif (slowdowns.setdefault(label, slowdown(clock, problem, record[label]))) > ALLOWED:
+            else:
+                slowdowns[label] = slowdown(clock, problem, record[label])
+            if slowdowns.get(label, 0) > ALLOWED:
                 print(f"{label} takes {slowdowns[label]:.2f} times as long as recorded")
     if renew:
         path.write_text(json.dumps(record).replace("}, ", "},\n") + "\n")

@@ -37,9 +37,8 @@ def _run(args: argparse.Namespace) -> int:
 
 def _check(_: argparse.Namespace) -> int:
     print(f"millpond {millpond.__version__}, {'with' if _core.built_with_cuda() else 'without'} CUDA kernels")
-    print(
-        f"Python {platform.python_version()} on {platform.system()} {platform.machine()}, CPU kernels for {_core.instruction_set()}"
-    )
+    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    print(f"CPU instruction set: {_core.instruction_set()}")
     if importlib.util.find_spec("torch") is not None:
         return int(importlib.import_module("millpond._torch.check").check_devices(FAMILIES))
     if importlib.util.find_spec("numpy") is not None:

@@ -195,7 +195,8 @@ def scatter_softmax(src: Tensor, index: _Index, dim: int = -1, dim_size: int | N
     groups = _float_groups("scatter_softmax", src, index, dim, None, dim_size)
     if torch.compiler.is_compiling() or not internals.are_plain(src, groups.index):
         return _log_softmax(groups, src).exp().to(src.dtype)
-    return scatter_fused.FusedSoftmax.apply(groups.filled(src, 0), groups.index, src, groups.dim, groups.plan)
+    softmax: Any = scatter_fused.FusedSoftmax.apply
+    return softmax(groups.filled(src, 0), groups.index, src, groups.dim, groups.plan)
 
 
 def scatter_log_softmax(

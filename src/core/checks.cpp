@@ -34,16 +34,20 @@ Long extent_of(const ConstTensorView& tensor) {
 void check_input(const char* name, const ConstTensorView& tensor) {
   require(tensor.strides.size() == tensor.shape.size(), name, " has shape ", tensor.shape, " and strides ",
           tensor.strides, ", but needs one stride per axis");
-  if (count_elements(name, tensor.shape) == 0) return;
+  const bool is_empty = count_elements(name, tensor.shape) == 0;
+  for (int axis = 0; axis < tensor.shape.size(); ++axis) {
+    // A stride that is never taken may be negative, but it still enters the arithmetic.
+    const Long lowest = is_empty || tensor.shape[axis] == 1 ? -kMaxElements : 0;
+    Long span = 0;
+    const bool overflows =
+        __builtin_mul_overflow(tensor.strides[axis], greater<Long>(tensor.shape[axis] - 1, 1), &span);
+    require(!overflows && span >= lowest && span <= kMaxElements, name, " has strides ", tensor.strides,
+            ", but none may be negative or span more than 2^48 elements");
+  }
+  if (is_empty) return;
   require(tensor.data != nullptr, name, " has shape ", tensor.shape, ", but no data");
   require(reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) == 0, name, " is at address ",
           tensor.data, ", but must be aligned to its ", tensor.dtype, " elements");
-  for (int axis = 0; axis < tensor.shape.size(); ++axis) {
-    Long span = 0;
-    const bool overflows = __builtin_mul_overflow(tensor.strides[axis], tensor.shape[axis] - 1, &span);
-    require(!overflows && span >= 0 && span <= kMaxElements, name, " has strides ", tensor.strides,
-            ", but none may be negative or span more than 2^48 elements");
-  }
 }
 
 void check_input(const char* name, const ConstTensorView& tensor, DType dtype, const Dims& shape) {

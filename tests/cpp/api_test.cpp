@@ -94,6 +94,17 @@ TEST_F(Api, NegativeStridesAreRefused) {
   EXPECT_EQ(avg_pool(context, reversed, windows, {}, output.view()).code(), StatusCode::kInvalidArgument);
 }
 
+TEST_F(Api, AHugeStrideIsRefusedEvenIfItIsNeverTaken) {
+  Tensor<Long> index({0, 1});
+  for (const Dims& shape : {Dims{3, 0}, Dims{1, 2}}) {
+    Tensor<float> table(shape);
+    Tensor<float> src({0, shape[1]});
+    TensorView wild = table.view();
+    wild.strides[0] = INT64_MIN;
+    EXPECT_EQ(scatter_reduce(context, wild, index.view(), src.view(), {}, wild).code(), StatusCode::kInvalidArgument);
+  }
+}
+
 TEST_F(Api, TheDivisionOfWorkDoesNotShow) {
   auto map = random_tensor<float>({2, 12, 40, 50}, 1);
   auto boxes = random_tensor<float>({90, 5}, 45);

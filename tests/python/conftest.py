@@ -14,6 +14,9 @@ from millpond import _core
 # How many problems each property test draws, as a multiple of its own count.
 EFFORT = float(os.environ.get("MILLPOND_TEST_EFFORT", "1"))
 
+# In this mode PyTorch fills new tensors, and so our outputs and workspace, with NaN or the largest integer.
+torch.use_deterministic_algorithms(bool(os.environ.get("MILLPOND_TEST_POISON")), warn_only=True)
+
 
 def skip_without_cuda():
     if not torch.cuda.is_available():

@@ -21,7 +21,7 @@ try:
     _func_is_active = torch._C._are_functorch_transforms_active
     _tracing_context = torch._guards.TracingContext.try_get
     _destroy = torch.library.Library._destroy
-    check = torch._check
+    check: Callable[..., None] = torch._check
     _traced_operators: Callable[[], Any] = torch._ops.get_cached_ops
     _ = forward_ad._current_level, torch.library.get_kernel, torch.Tensor.__dlpack_c_exchange_api__
 except AttributeError as missing:

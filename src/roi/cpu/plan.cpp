@@ -111,6 +111,7 @@ void run_levels(const Context& context, const Problem& problem, Lanes lanes) {
 
   // The boxes that give NaN come last.
   const Long per_box = p.channels * problem.bins();
+  // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a piece is only null while the workspace is measured.
   for (Long at = grouped.starts[image_key(&p, 0, -1)]; at < p.boxes && !problem.backward; ++at) {
     std::fill_n(typed<T>(problem.pooled) + grouped.sort.order[at] * per_box, per_box, narrow<T>(not_a_number()));
     if (p.has_winners != 0) std::fill_n(problem.winners + grouped.sort.order[at] * per_box, per_box, -1);

@@ -11,6 +11,7 @@ template <class Keys>
 MP_FN Long first_at_least(Keys keys, Long begin, Long end, Long key) {
   while (begin < end) {
     const Long middle = (begin + end) >> 1;
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the keys are only null if there are none.
     if (static_cast<Long>(keys[middle]) < key) {
       begin = middle + 1;
     } else {

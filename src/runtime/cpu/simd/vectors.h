@@ -237,7 +237,7 @@ MP_FN void store_group(T* to, Long stride, const V (&values)[U]) {
 // sum + scale * values, rounded once where the machine can.
 template <class V, class E>
 MP_FN V add_scaled(V sum, E scale, V values) {
-  constexpr int N = sizeof(V) / sizeof(E);
+  constexpr int N = sizeof(V) / sizeof(E);  // NOLINT(bugprone-sizeof-expression): V may be E itself.
 #ifdef __AVX512F__
   if constexpr (std::is_same_v<V, Vec<float, 16>>) return _mm512_fmadd_ps(splat<N>(scale), values, sum);
 #endif
