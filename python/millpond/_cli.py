@@ -14,7 +14,7 @@ import millpond
 from millpond import _core
 from millpond._switch import FAMILIES
 
-_CONTESTANTS = ("torch", "torch-det", "compiled", "cudnn", "millpond", "enabled")
+_CONTESTANTS = ("torch", "torch-det", "compiled", "cudnn", "onnxruntime", "millpond", "enabled")
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -48,11 +48,9 @@ def _check(_: argparse.Namespace) -> int:
 
 
 def _bench(args: argparse.Namespace) -> int:
-    missing = [
-        name
-        for name in ("torch", "torchvision", "tqdm", *["matplotlib"] * bool(args.chart))
-        if not importlib.util.find_spec(name)
-    ]
+    needed = ["torch", "torchvision", "tqdm", *["matplotlib"] * bool(args.chart)]
+    needed += ["onnx", "onnxruntime"] * ("onnxruntime" in args.contestants)
+    missing = [name for name in needed if not importlib.util.find_spec(name)]
     if missing:
         sys.exit(f"millpond bench needs {', '.join(missing)}: install millpond[bench]")
     if unknown := set(args.contestants.split(",")) - set(_CONTESTANTS):

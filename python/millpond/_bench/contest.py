@@ -14,7 +14,7 @@ import millpond
 from millpond._bench.clock import Clock
 from millpond._bench.workloads import Problem
 
-PEERS = ("torch", "torch-det", "compiled", "cudnn")
+PEERS = ("torch", "torch-det", "compiled", "cudnn", "onnxruntime")
 OURS = ("millpond", "enabled")
 
 

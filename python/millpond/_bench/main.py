@@ -1,6 +1,7 @@
 """`millpond bench`."""
 
 import argparse
+import importlib
 import json
 import pathlib
 import re
@@ -44,6 +45,9 @@ def run(args: argparse.Namespace) -> int:
         for name in args.contestants.split(","):
             if name == "cudnn":
                 row[name] = cudnn.contest(clock, problem, expected.output)
+            elif name == "onnxruntime":
+                peer = importlib.import_module("millpond._bench.onnx_runtime")
+                row[name] = peer.contest(clock, problem, expected.output)
             # For ROI the compiler calls torchvision's kernel, and deterministic mode is 30 times slower or refuses.
             elif workload.family != "roi" or name not in PEERS[1:]:
                 row[name] = contest(clock, name, problem, expected)

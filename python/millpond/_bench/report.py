@@ -43,7 +43,7 @@ def summary(rows: Sequence[Row]) -> Iterator[str]:
         own = [row for row in rows if row["family"] == family]
         for name in (name for name in OURS if name in own[0] and all_right(own)):
             for mode in MODES:
-                pairs = [(name, "floor"), *((peer, name) for peer in ("torch", "cudnn", "best peer"))]
+                pairs = [(name, "floor"), *((peer, name) for peer in ("torch", "cudnn", "onnxruntime", "best peer"))]
                 yield f"{family} {mode}: " + "; ".join(filter(None, (_ratio(own, mode, *pair) for pair in pairs)))
 
 

@@ -22,6 +22,7 @@ class Problem:
     backward_extra_bytes: int = 0  # other bytes that any backward pass must read
     reads_whole_input: bool = True  # False: only sampled parts of the inputs are read
     pooling: tuple[str, Any, Any] | None = None  # (function, args, kwargs), for peers that have their own interface
+    roi_align: tuple[Tensor, int, float, Any] | None = None  # (boxes, output size, scale, kwargs), likewise
 
 
 @dataclasses.dataclass
@@ -90,6 +91,7 @@ def roi(
             lambda api, x: getattr(api, op)(x, boxes, size, 1 / stride, **kwargs),
             [x],
             reads_whole_input=not op.startswith("ps_"),
+            roi_align=(boxes, size, 1 / stride, kwargs) if op == "roi_align" else None,
         )
 
     return Workload("roi", name, make, IMAGE_VARIANTS)
