@@ -64,7 +64,8 @@ struct ScatterSaved {
   std::optional<ConstTensorView> self;  ///< For kProd with include_self, if `grad_self` is wanted.
 };
 
-/// Writes `grad_src`, in the shape of `src`. For a plain sum this is a gather, and takes any dtype.
+/// Writes `grad_src`, in the shape of `src`. For a plain sum this is a gather, and takes any dtype. An index that
+/// scatter_reduce would refuse is only met while writing, so `grad_src` then holds no result.
 Status scatter_src_backward(const Context& context, const ConstTensorView& grad_out, const ConstTensorView& index,
                             const ScatterSaved& saved, const ScatterParams& params, const TensorView& grad_src);
 

@@ -13,7 +13,7 @@ def operators_for(array: Array) -> Any:
     """The module `millpond._torch.operators` or `millpond._arrays`. Both have the same functions."""
     if type(array) in _by_type:
         return _by_type[type(array)]
-    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+    if sys.modules.get("torch") is not None and isinstance(array, sys.modules["torch"].Tensor):
         import millpond._torch.operators
 
         if not sys.modules["torch"].compiler.is_compiling():  # A traced function may not have side effects.

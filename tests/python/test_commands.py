@@ -25,6 +25,11 @@ def test_check(capsys):
     assert re.search(r"cpu \(.*\): ok", capsys.readouterr().out)
 
 
+def test_check_without_torch():
+    script = "import sys; sys.modules['torch'] = None; from millpond._cli import main; sys.exit(main(['check']))"
+    assert re.search(r"instruction set: \w+\n.*\ncpu: ok", python("-c", script).stdout)
+
+
 def test_run_counts_and_compares(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

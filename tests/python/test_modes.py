@@ -235,3 +235,12 @@ def test_cuda_graphs_and_side_streams(cuda, api, name):
     x.normal_()
     graph.replay()
     assert_close(captured, with_gradient(function, x), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+@pytest.mark.parametrize("name", CALLS)
+def test_a_gpu_other_than_the_current_one(cuda, api, name):
+    x = torch.rand(2, 4, 7, 8)
+    actual = CALLS[name](api, x.to("cuda:1"))
+    assert (actual.device.index, torch.cuda.current_device()) == (1, 0)
+    assert torch.equal(actual.cpu(), CALLS[name](api, x.to("cuda:0")).cpu())
