@@ -49,7 +49,7 @@ void spread_bins(const W* gradients, const BoxTaps<W> taps, Range<Long> bin_rows
         for (int row = rows.begin; row < rows.end; ++row) {
           const WeightedTap<W> down = taps.y.taps[row];
           W* cell = first + down.offset + across.offset;
-          for (int u = 0; u<U; ++u, cell += N> 1 ? N : step)
+          for (int u = 0; u < U; ++u, cell += (N > 1 ? N : step))
             store<N>(cell, add_scaled(load<N>(cell), down.weight * across.weight, gradient[u]));
         }
       }
