@@ -117,8 +117,10 @@ MP_FN void write_max(const Problem& problem, Five at, const Windows& w, const Ru
   const Long winner = winner_of(runs, best);
   const Long columns = w.x.real.end - w.x.real.begin;
   const Long rows = w.y.real.end - w.y.real.begin;
-  const Five tap = tap_at(&p, at, w, w.z.real.begin + winner / columns / rows, w.y.real.begin + winner / columns % rows,
-                          w.x.real.begin + winner % columns);
+  const Long row = winner < columns ? 0 : winner / columns;
+  const Long slice = row < rows ? 0 : row / rows;
+  const Five tap = tap_at(&p, at, w, w.z.real.begin + slice, w.y.real.begin + row - slice * rows,
+                          w.x.real.begin + winner - row * columns);
   *result = static_cast<const T*>(problem.source)[offset_of(tap, p.input)];
   const Long position = offset_of(at, p.positions);
   if (p.recorded == kPlaces) static_cast<Byte*>(problem.positions)[position] = static_cast<Byte>(place_in(&p, w, tap));
@@ -148,6 +150,22 @@ MP_FN void advance(Five& at, Five shape) {
   ++at.n;
 }
 
+// Every channel has the same windows, and placing an adaptive one takes longer than reducing a short run.
+class RecentWindows {
+ public:
+  MP_FN Window<Long> at(int placement, const Axis<Long>& axis, Long output) {
+    const Long slot = output & (kCount - 1);
+    if (ends_[slot] != output + 1) windows_[slot] = window_at(placement, axis, output);
+    ends_[slot] = output + 1;
+    return windows_[slot];
+  }
+
+ private:
+  static constexpr Long kCount = 16;
+  Long ends_[kCount] = {};  // One past each window's output, or 0.
+  Window<Long> windows_[kCount] = {};
+};
+
 template <class T>
 void pool_windows(const Problem& problem, Range<Long> tasks) {
   const Params p = problem.params;
@@ -155,8 +173,9 @@ void pool_windows(const Problem& problem, Range<Long> tasks) {
   auto* result = static_cast<T*>(problem.result);
   const Five shape = problem.output_shape();
   Five at = element_at(shape, false, tasks.begin);
+  RecentWindows z, y, x;
   for (Long task = tasks.begin; task < tasks.end; ++task, advance(at, shape)) {
-    const Windows w = windows_at(&p, at);
+    const Windows w = {z.at(p.placement, p.z, at.z), y.at(p.placement, p.y, at.y), x.at(p.placement, p.x, at.x)};
     const Long output = offset_of(at, p.output);
     if (problem.operation == Operation::kAverageBackward) {
       fill(Runs<T>(p, result, at, w), average(load<1>(source + output), p.divisor, w));
