@@ -13,8 +13,9 @@ sources = $(shell find include src python/binding tests examples -type f \
 
 .PHONY: build demo test test-metal test-full test-sanitize fuzz records bench bench-check lint format
 
+# CMake would otherwise keep the headers of the last Python that it saw.
 build:
-	@$(call with,build) cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
+	@$(call with,build) cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -U '*Python*' -U nanobind_DIR -U 'NB_*' \
 		-DMILLPOND_PYTHON=ON -DMILLPOND_TESTS=ON -DPython_EXECUTABLE="$$python" && cmake --build $(BUILD) -j $(JOBS)
 
 demo: build
@@ -27,6 +28,7 @@ test-metal: build
 	@$(call with,test) $(pytest) -k metal
 
 test-full: test
+	scripts/tidy.sh $(BUILD) '-*,clang-analyzer-*'
 	@$(call with,full) "$$python" -m pytest -q -m slow
 	@$(call with,full) MILLPOND_METAL_SANITIZE=address,undefined MILLPOND_TEST_EFFORT=0.2 $(pytest) -k 'metal and properties'
 	@$(call with,full) MILLPOND_METAL_SANITIZE=thread MILLPOND_TEST_EFFORT=0.2 $(pytest) -k 'metal and properties'
@@ -51,7 +53,7 @@ bench-check: build
 lint: build
 	clang-format --dry-run --Werror $(sources)
 	@$(call with,lint) "$$python" -m ruff check && "$$python" -m ruff format --check && "$$python" -m mypy
-	scripts/tidy.sh $(BUILD)
+	scripts/tidy.sh $(BUILD) '-clang-analyzer-*'
 
 format:
 	clang-format -i $(sources)
