@@ -9,10 +9,14 @@ namespace {
 
 using namespace tuned;
 
-// Each window ends with a reduction across the lanes, which takes as long as some hundred elements.
+// Each window ends with a reduction across the lanes, which takes as long as some two hundred elements. With few
+// planes, though, a staged tile leaves lanes idle.
 bool has_long_runs(const Problem& problem) {
-  const bool is_large = shortest_run(problem) >= 16 && kernel_volume(problem) >= 256;
-  return is_large || (shortest_run(problem) >= 32 && problem.params.x.stride >= problem.params.x.taps);
+  const Params& p = problem.params;
+  const Long run = shortest_run(problem);
+  const bool is_large = kernel_volume(problem) >= 192;
+  if (p.batch * p.channels >= 8) return is_large && run >= 32;
+  return is_large ? run >= 16 : run >= 32 && p.x.stride >= p.x.taps;
 }
 
 bool writes_vectors(const Problem& problem) { return !problem.writes_input_side() || problem.params.input.c == 1; }
@@ -20,7 +24,7 @@ bool writes_vectors(const Problem& problem) { return !problem.writes_input_side(
 // A vector's step over a tap takes about as long as one output's step to its winner.
 bool gathers_cheaply(const Problem& problem) {
   const Long lanes = cpu::vector_bytes(cpu::isa_within(4 * problem.params.channels)) / 4;
-  return writes_vectors(problem) && kernel_volume(problem) <= 2 * lanes;
+  return writes_vectors(problem) && kernel_volume(problem) < 2 * lanes;
 }
 
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>,

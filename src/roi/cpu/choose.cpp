@@ -15,8 +15,13 @@ constexpr Rule<Problem> rule(const char* kernel, bool (*wins)(const Problem&), c
           [](const Context& context, const Problem& problem) { tuned::run_lanes(context, problem, kLanes); }, reason};
 }
 
+// A position-sensitive bin lists its taps for itself alone. The portable backward pass is slower still.
+bool repays_lists(const Problem& problem) {
+  return problem.backward || !is_position_sensitive(problem.params.method) || problem.params.channels > 2;
+}
+
 constexpr auto kStaged = rule<Lanes::kStaged>("staged", tuned::repays_staging, "a tile holds vectors of channels");
-constexpr auto kStrided = rule<Lanes::kStrided>("strided", always, "a box's channels share its geometry");
+constexpr auto kStrided = rule<Lanes::kStrided>("strided", repays_lists, "a box's channels share its geometry");
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>,
                                      "handles every valid problem"};
 
