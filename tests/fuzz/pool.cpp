@@ -5,7 +5,7 @@
 namespace millpond::fuzz {
 namespace {
 
-constexpr std::initializer_list<const char*> kKernels = {"runs", "direct", "staged", "winners"};
+constexpr std::initializer_list<const char*> kKernels = {"runs", "direct", "staged", "phases", "winners"};
 
 PoolWindows draw_windows(Draw& draw) {
   PoolWindows windows;

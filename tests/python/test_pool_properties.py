@@ -30,7 +30,10 @@ KERNELS = {
     "cuda": ["portable", "small", "small_staged", "lines", "separable", "teams", "any", "any_staged"],
 }
 EVERY_KERNEL = [(device, kernel) for device, kernels in KERNELS.items() for kernel in kernels]
-MAX_BACKWARD_KERNELS = [("cuda", "phases"), *((name, "winners") for name in INSTRUCTION_SETS)]
+MAX_BACKWARD_KERNELS = [
+    *((name, "phases") for name in ("cuda", *INSTRUCTION_SETS)),
+    *((name, "winners") for name in INSTRUCTION_SETS),
+]
 
 
 @dataclasses.dataclass
@@ -57,10 +60,14 @@ def draw_axes(rng, rank, style):
     if style == "teams" and rng.random() < 0.6:
         kernels = [pick(rng, [1, 3, 8])] * (rank - 1) + [8 * pick(rng, [1, 3, 40])]
         return [(k * pick(rng, [1, 1, 2]), k, k, 1) for k in kernels]
+    if style == "undilated":
+        return [(n, int(rng.integers(1, 7)), int(rng.integers(1, 3)), 1) for n in lengths]
     return [(n, int(rng.integers(1, 7)), int(rng.integers(1, 5)), pick(rng, [1, 1, 2, 3])) for n in lengths]
 
 
 def draw_problem(rng, kernel):
+    if kernel == "phases":
+        return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "small", "undilated"]))
     if kernel in ("direct", "staged", "winners"):
         return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "any", "small", "separable"]))
     style = (kernel or "any").removesuffix("_staged").replace("lines", "separable").replace("runs", "teams")

@@ -21,10 +21,17 @@ bool has_long_runs(const Problem& problem) {
 
 bool writes_vectors(const Problem& problem) { return !problem.writes_input_side() || problem.params.input.c == 1; }
 
-// A vector's step over a tap takes about as long as one output's step to its winner.
-bool gathers_cheaply(const Problem& problem) {
-  const Long lanes = cpu::vector_bytes(cpu::isa_within(4 * problem.params.channels)) / 4;
-  return writes_vectors(problem) && kernel_volume(problem) < 2 * lanes;
+Long lanes_within(Long adjacent) { return cpu::vector_bytes(cpu::isa_within(4 * adjacent)) / 4; }
+
+// A vector's step over a tap takes about half as long as one output's step to its winner.
+bool gathers_channels(const Problem& problem) {
+  return writes_vectors(problem) && kernel_volume(problem) < 2 * lanes_within(problem.params.channels);
+}
+
+// Along a row it takes two thirds as long, as the vector straddles cache lines.
+bool gathers_rows(const Problem& problem) {
+  const Long outputs = shortest_phase(problem);
+  return 2 * kernel_volume(problem) * ceil_div(outputs, lanes_within(outputs)) <= 3 * outputs;
 }
 
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>,
@@ -38,7 +45,8 @@ constexpr Rule<Problem> kWindows[] = {
 };
 
 constexpr Rule<Problem> kMaxBackward[] = {
-    {"direct", direct_applies, gathers_cheaply, run_direct, "vectors lie along the channels"},
+    {"direct", direct_applies, gathers_channels, run_direct, "vectors lie along the channels"},
+    {"phases", phases_applies, gathers_rows, run_phases, "vectors lie along the rows"},
     {"winners", winners_applies, always, run_winners, "one step per output, whatever the window"},
     kPortable,
 };

@@ -7,6 +7,8 @@
 
 namespace millpond::pool::tuned {
 
+inline constexpr int kPlaceCount = 256;
+
 // Cuts the written tensor into blocks of one image, which are the tasks.
 struct Blocks {
   Five shape, size;
@@ -27,6 +29,13 @@ struct Blocks {
 };
 
 MP_FN Long pixels_of(Five size) { return size.z * size.y * size.x; }
+
+// The outputs whose windows may meet a block of the input.
+MP_FN Neighbours neighbours_of_block(const Params& p, Five first, Five size) {
+  const Neighbours low = neighbours_of(&p, first);
+  const Neighbours high = neighbours_of(&p, {0, 0, first.z + size.z - 1, first.y + size.y - 1, first.x + size.x - 1});
+  return {{low.z.begin, high.z.end}, {low.y.begin, high.y.end}, {low.x.begin, high.x.end}};
+}
 
 // What one written coordinate reads along an axis.
 struct Span {
@@ -54,6 +63,15 @@ struct RunsJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
+struct PhasesJob {
+  Problem problem;
+  Blocks blocks;
+  Long rows, pitch;  // Of a block's outputs in scratch memory.
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
 struct WinnersJob {
   Problem problem;
   Blocks blocks;  // Each is one stretch of a channel's flat indices.
@@ -71,9 +89,13 @@ bool staged_applies(const Problem& problem);
 void run_staged(const Context& context, const Problem& problem);
 bool runs_applies(const Problem& problem);
 void run_runs(const Context& context, const Problem& problem);
+bool phases_applies(const Problem& problem);
+void run_phases(const Context& context, const Problem& problem);
 bool winners_applies(const Problem& problem);
 void run_winners(const Context& context, const Problem& problem);
 // How many adjacent elements of a window the runs kernel can count on.
 Long shortest_run(const Problem& problem);
+// How many adjacent outputs the phases kernel can count on.
+Long shortest_phase(const Problem& problem);
 
 }  // namespace millpond::pool::tuned

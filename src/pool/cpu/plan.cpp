@@ -147,6 +147,21 @@ bool needs_no_tile(const Problem& problem, Long width) {
   return (width == 1 || width == p.channels) && (!overlaps || problem.dtype == wide_dtype(problem.dtype));
 }
 
+struct SizedPhasesJob {
+  PhasesJob job;
+  Long bytes;
+};
+
+// Margins stand for the windows that would lie before the first and after the last.
+SizedPhasesJob phases_job(const Problem& problem, Long slices, Long rows) {
+  const Axis<Long> x = problem.params.x;
+  const Five size = {1, 1, slices, rows, x.length};
+  const Five read = read_for(problem, size);
+  const Long pitch = x.taps + greater(x.outputs, (x.length + x.before) / x.stride + 1);
+  return {{problem, {problem.input_shape(), size, false}, read.z * read.y, pitch},
+          2 * cpu::whole_lines(read.z * read.y * pitch * cell_bytes(problem))};
+}
+
 }  // namespace
 
 bool direct_applies(const Problem& problem) {
@@ -223,6 +238,30 @@ bool runs_applies(const Problem& problem) {
 void run_runs(const Context& context, const Problem& problem) {
   const cpu::Isa isa = cpu::isa_within(shortest_run(problem) * cell_bytes(problem));
   cpu::run_job(context, isa, RunsJob{problem}, problem.outputs(), rough_cycles(problem));
+}
+
+Long shortest_phase(const Problem& problem) {
+  const Axis<Long> x = problem.params.x;
+  return lesser(x.outputs, x.length / x.stride);
+}
+
+bool phases_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool is_planar = p.input.x == 1 && p.output.x == 1 && p.positions.x == 1;
+  return is_planar && p.placement == kSliding && p.x.stride <= 2 && lanes_can_serve(problem) &&
+         shortest_phase(problem) * cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline) &&
+         phases_job(problem, 1, 1).bytes <= cpu::kTileBytes;
+}
+
+void run_phases(const Context& context, const Problem& problem) {
+  constexpr Long kInputsPerTask = 1 << 13;
+  const Five shape = problem.input_shape();
+  const Long rows = greater<Long>(kInputsPerTask / greater(shape.x, problem.params.x.outputs), 1);
+  const Long slices = lesser(shape.z, rows >= 16 ? greater<Long>(rows / shape.y, 4) : 1);
+  auto [job, bytes] = phases_job(problem, slices, lesser(shape.y, greater<Long>(rows / slices, 1)));
+  job.blocks.size.c = clamped<Long>(kInputsPerTask / pixels_of(shape), 1, shape.c);
+  cpu::run_job(context, cpu::isa_within(shortest_phase(problem) * cell_bytes(problem)), job,
+               Problem::volume(job.blocks.counts()), rough_cycles(problem), bytes);
 }
 
 // A place is read without regard to padding, so it has to be a real tap.

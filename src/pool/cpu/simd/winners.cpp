@@ -10,7 +10,6 @@ namespace {
 using namespace simd;
 
 using Unsigned = unsigned long;  // Wraps, as an index may be anything.
-constexpr int kPlaceCount = 256;
 
 template <class Cell>
 struct Sums {
@@ -81,9 +80,7 @@ void sum_blocks(const WinnersJob& job, Range<Long> tasks, char* scratch) {
   for (Long task = tasks.begin; task < tasks.end; ++task) {
     Five first = job.blocks.first_of(task);
     Five size = job.blocks.size_from(first);
-    const Neighbours low = neighbours_of(&p, first);
-    const Neighbours high = neighbours_of(&p, {0, 0, first.z + size.z - 1, first.y + size.y - 1, first.x + size.x - 1});
-    const Neighbours near = {{low.z.begin, high.z.end}, {low.y.begin, high.y.end}, {low.x.begin, high.x.end}};
+    const Neighbours near = neighbours_of_block(p, first, size);
     const auto sum_in = [&](auto* cells) {
       std::remove_pointer_t<decltype(cells)> elsewhere{};
       sum_block(p, static_cast<const T*>(problem.source), static_cast<const Position*>(problem.positions), first, size,

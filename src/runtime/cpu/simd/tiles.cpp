@@ -1,6 +1,6 @@
 #include "runtime/cpu/simd/tiles.h"
 
-#include <utility>
+#include "runtime/cpu/simd/shuffle.h"
 
 namespace millpond::simd {
 inline namespace MILLPOND_ISA {
@@ -8,21 +8,14 @@ namespace {
 
 // One round of a transposition, between rows kDistance apart. Within 16 bytes it interleaves them, and beyond that it
 // swaps blocks: each is one instruction on every target.
-template <int N, int kShort, int kDistance>
-constexpr int shuffled_lane(int lane, int upper) {
-  if (kDistance < kShort) return lane / kShort * kShort + upper * kShort / 2 + lane % kShort / 2 + lane % 2 * N;
-  return (lane & ~kDistance) + upper * kDistance + ((lane & kDistance) != 0 ? N : 0);
-}
-
-template <class Cell, int N, int kDistance, int kUpper, int... kLane>
-MP_FN Vec<Cell, N> shuffle(Vec<Cell, N> a, Vec<Cell, N> b, std::integer_sequence<int, kLane...> /*lanes*/) {
-  constexpr int kShort = 16 / sizeof(Cell);
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, shuffled_lane<N, kShort, kDistance>(kLane, kUpper)...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){shuffled_lane<N, kShort, kDistance>(kLane, kUpper)...});
-#endif
-}
+template <class Cell, int N, int kDistance, int kUpper>
+struct Round {
+  static constexpr int source_of(int lane) {
+    constexpr int kShort = 16 / sizeof(Cell);
+    if (kDistance < kShort) return lane / kShort * kShort + kUpper * kShort / 2 + lane % kShort / 2 + lane % 2 * N;
+    return (lane & ~kDistance) + kUpper * kDistance + ((lane & kDistance) != 0 ? N : 0);
+  }
+};
 
 template <class Cell, int N, int kDistance = N / 2>
 MP_FN void transpose(Vec<Cell, N> (&rows)[N]) {
@@ -31,8 +24,8 @@ MP_FN void transpose(Vec<Cell, N> (&rows)[N]) {
     if ((row & kDistance) != 0) continue;
     const Vec<Cell, N> a = rows[row];
     const Vec<Cell, N> b = rows[row | kDistance];
-    rows[row] = shuffle<Cell, N, kDistance, 0>(a, b, std::make_integer_sequence<int, N>{});
-    rows[row | kDistance] = shuffle<Cell, N, kDistance, 1>(a, b, std::make_integer_sequence<int, N>{});
+    rows[row] = shuffle<Round<Cell, N, kDistance, 0>>(a, b);
+    rows[row | kDistance] = shuffle<Round<Cell, N, kDistance, 1>>(a, b);
   }
   if constexpr (kDistance > 1) transpose<Cell, N, kDistance / 2>(rows);
 }
