@@ -21,7 +21,7 @@ BUILD = {
 }
 NEEDS = {
     "build": BUILD,
-    "bench": BUILD | {"matplotlib": "matplotlib"},
+    "bench": BUILD | {"matplotlib": "matplotlib", "onnx": "onnx", "onnxruntime": "onnxruntime"},
     "test": BUILD | {"pytest": "pytest", "xdist": "pytest-xdist", "onnx": "onnx", "matplotlib": "matplotlib"},
     "full": {
         "timm": "timm",
