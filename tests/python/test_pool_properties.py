@@ -65,8 +65,8 @@ def draw_axes(rng, rank, style):
     return [(n, int(rng.integers(1, 7)), int(rng.integers(1, 5)), pick(rng, [1, 1, 2, 3])) for n in lengths]
 
 
-def draw_problem(rng, kernel):
-    if kernel == "phases":
+def draw_problem(rng, kernel, device=None):
+    if (device, kernel) == ("cpu", "phases"):  # CUDA's kernel of that name suits other problems.
         return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "small", "undilated"]))
     if kernel in ("direct", "staged", "winners"):
         return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "any", "small", "separable"]))
@@ -126,7 +126,7 @@ def test_max_matches_the_oracle(target, kernel, seeds):
     with forcing(kernel) as forced:
         for seed in seeds(100):
             rng = np.random.default_rng(seed)
-            problem = draw_problem(rng, kernel)
+            problem = draw_problem(rng, kernel, target.device)
             x, layout, description = draw_input(rng, problem, target.device, target.floats)
             values, indices, pullback = oracle.max_pool(array(x), problem.axes)
             with described(f"seed {seed}: {description}"):
