@@ -115,7 +115,6 @@ Dims output_shape_of(const Dims& input_shape, const Params& params) {
 }
 
 bool places_fit_a_byte(const Params& params) {
-  constexpr Long kPlacesInByte = 256;
   return params.placement != kFractional && params.z.taps * params.y.taps <= kPlacesInByte &&
          params.z.taps * params.y.taps * params.x.taps <= kPlacesInByte;
 }

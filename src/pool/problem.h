@@ -40,6 +40,8 @@ struct Problem {
 // Checks the windows against the input's shape, and fills in the sizes and axes.
 Params place_windows(const Dims& input_shape, const PoolWindows& windows);
 Dims output_shape_of(const Dims& input_shape, const Params& params);
+
+inline constexpr int kPlacesInByte = 256;
 bool places_fit_a_byte(const Params& params);
 
 // Leaves room in an int for a band of rows or a tile beyond the last real one.

@@ -7,8 +7,6 @@
 
 namespace millpond::pool::tuned {
 
-inline constexpr int kPlaceCount = 256;
-
 // Cuts the written tensor into blocks of one image, which are the tasks.
 struct Blocks {
   Five shape, size;

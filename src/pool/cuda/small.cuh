@@ -27,7 +27,8 @@ inline bool is_small(const Problem& problem, int kernel, int stride) {
 }
 
 inline bool has_small_windows(const Problem& problem) {
-  return problem.dtype != DType::kFloat64 && pads_less_than_kernel(problem.params) && kernel_volume(problem) <= 256 &&
+  return problem.dtype != DType::kFloat64 && pads_less_than_kernel(problem.params) &&
+         kernel_volume(problem) <= kPlacesInByte &&
          (is_small(problem, 2, 2) || is_small(problem, 3, 2) || is_small(problem, 3, 1));
 }
 

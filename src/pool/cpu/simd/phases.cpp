@@ -87,7 +87,7 @@ void gather_rows(const Params& given, const Outputs<W> outputs, Five first, Five
   const Axis<Long> depth = given.z;  // Copies, which no store can alias.
   const Axis<Long> down = given.y;
   const Axis<Long> across = given.x;
-  Source sources[kPlaceCount];
+  Source sources[kPlacesInByte];
   for (Long z = first.z; z < first.z + size.z; ++z) {
     const Range<Long> slices = outputs_near(kSliding, depth, z);
     for (Long y = first.y; y < first.y + size.y; ++y) {

@@ -68,7 +68,7 @@ void sum_blocks(const WinnersJob& job, Range<Long> tasks, char* scratch) {
   using W = Wide<T>;
   const Problem& problem = job.problem;
   const Params p = problem.params;
-  Unsigned by_place[kPlaceCount] = {};
+  Unsigned by_place[kPlacesInByte] = {};
   for (Long z = 0, place = 0; p.recorded == kPlaces && z < p.z.taps; ++z) {
     for (Long y = 0; y < p.y.taps; ++y) {
       for (Long x = 0; x < p.x.taps; ++x) {
