@@ -25,14 +25,14 @@ import millpond
 
 KERNELS = {
     "cpu": ["portable"],
-    **{name: ["direct", "staged", "runs"] for name in INSTRUCTION_SETS},
+    **{name: ["direct", "staged", "separable", "runs"] for name in INSTRUCTION_SETS},
     "metal": [""],
     "cuda": ["portable", "small", "small_staged", "lines", "separable", "teams", "any", "any_staged"],
 }
 EVERY_KERNEL = [(device, kernel) for device, kernels in KERNELS.items() for kernel in kernels]
 MAX_BACKWARD_KERNELS = [
     *((name, "phases") for name in ("cuda", *INSTRUCTION_SETS)),
-    *((name, "winners") for name in INSTRUCTION_SETS),
+    *((name, kernel) for name in INSTRUCTION_SETS for kernel in ("disjoint", "winners")),
 ]
 
 
@@ -60,6 +60,9 @@ def draw_axes(rng, rank, style):
     if style == "teams" and rng.random() < 0.6:
         kernels = [pick(rng, [1, 3, 8])] * (rank - 1) + [8 * pick(rng, [1, 3, 40])]
         return [(k * pick(rng, [1, 1, 2]), k, k, 1) for k in kernels]
+    if style == "disjoint":
+        kernels = [*rng.integers(1, 5, rank - 1).tolist(), pick(rng, [1, 2, 2, 2, 3])]
+        return [(n, k, k + pick(rng, [0, 0, 0, 1]), 1) for n, k in zip(lengths, kernels, strict=True)]
     if style == "undilated":
         return [(n, int(rng.integers(1, 7)), int(rng.integers(1, 3)), 1) for n in lengths]
     return [(n, int(rng.integers(1, 7)), int(rng.integers(1, 5)), pick(rng, [1, 1, 2, 3])) for n in lengths]
@@ -68,21 +71,21 @@ def draw_axes(rng, rank, style):
 def draw_problem(rng, kernel, device=None):
     if (device, kernel) == ("cpu", "phases"):  # CUDA's kernel of that name suits other problems.
         return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "small", "undilated"]))
-    if kernel in ("direct", "staged", "winners"):
-        return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "any", "small", "separable"]))
+    if kernel in ("direct", "staged", "winners") or (device, kernel) == ("cpu", "separable"):
+        return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "any", "small", "separable"]), vectors=True)
     style = (kernel or "any").removesuffix("_staged").replace("lines", "separable").replace("runs", "teams")
-    return draw_problem_in_style(rng, kernel, style)
+    return draw_problem_in_style(rng, kernel, style, vectors=kernel == "disjoint")
 
 
-def draw_problem_in_style(rng, kernel, style):
+def draw_problem_in_style(rng, kernel, style, vectors=False):
     rank = 1 if kernel == "lines" else int(rng.integers(2 if style == "small" else 1, 4))
     leading = (*pick(rng, [(), (1,), (2,), (3,)]), pick(rng, [1, 3, 5, 8, 8, 16, 19, 24]))
     drawn = draw_axes(rng, rank, style)
-    if kernel in ("direct", "staged", "winners") and rng.random() < 0.4:  # Around a vector, and a group of four.
+    if vectors and rng.random() < 0.4:  # Around a vector, and a group of four.
         leading = (*leading[:-1], pick(rng, [4, 7, 9, 15, 17, 31, 33, 64, 65, 83]))
     elif kernel == "runs":
         drawn[-1] = (drawn[-1][0] + pick(rng, [0, 0, 1, 15]), *drawn[-1][1:])
-    elif kernel.endswith(("staged", "lines", "phases", "winners")) and rng.random() < 0.6:  # Too large for one block.
+    elif (vectors or kernel.endswith(("staged", "lines", "phases"))) and rng.random() < 0.6:  # More than one block.
         leading, drawn = (pick(rng, [1, 5, 18]),), [(n * {1: 20, 2: 3, 3: 4}[rank] + 1, *rest) for n, *rest in drawn]
     if style not in ("small", "separable") and rng.random() < 0.25:
         sizes = [pick(rng, [1, int(rng.integers(1, n + 4))]) for n, *_ in drawn]
@@ -148,7 +151,7 @@ def test_average_matches_the_oracle(target, kernel, seeds):
     with forcing(kernel) as forced:
         for seed in seeds(100):
             rng = np.random.default_rng(1000 + seed)
-            problem = draw_problem(rng, kernel)
+            problem = draw_problem(rng, kernel, target.device)
             x, layout, description = draw_input(rng, problem, target.device, target.floats)
             pads, divisor = bool(rng.integers(2)), pick(rng, [None, None, None, 5, -2])
             extra = (

@@ -19,6 +19,18 @@ bool has_long_runs(const Problem& problem) {
   return is_large ? run >= 16 : run >= 32 && p.x.stride >= p.x.taps;
 }
 
+// Steps per output: a pass costs its taps and some three more, for each line that it has per line of outputs.
+bool shares_taps(const Problem& problem) {
+  const Params& p = problem.params;
+  const auto lines = [](const Axis<Long>& axis) {
+    return static_cast<double>(axis.length) / static_cast<double>(axis.outputs);
+  };
+  const auto steps = [](const Axis<Long>& axis) { return static_cast<double>(axis.taps) + 3; };
+  const double passes = (steps(p.x) * lines(p.y) + steps(p.y)) * lines(p.z) + (p.rank > 2 ? steps(p.z) : 0);
+  const double moves = p.input.c == 1 ? 3 * (1 + lines(p.x) * lines(p.y) * lines(p.z)) : 0;
+  return p.rank > 1 && passes + moves < static_cast<double>(kernel_volume(problem) + 3 * p.z.taps * p.y.taps);
+}
+
 bool writes_vectors(const Problem& problem) { return !problem.writes_input_side() || problem.params.input.c == 1; }
 
 Long lanes_within(Long adjacent) { return cpu::vector_bytes(cpu::isa_within(4 * adjacent)) / 4; }
@@ -39,12 +51,14 @@ constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cp
 
 constexpr Rule<Problem> kWindows[] = {
     {"runs", runs_applies, has_long_runs, run_runs, "vectors lie along a window's rows"},
+    {"separable", separable_applies, shares_taps, run_separable, "overlapping windows share their rows' results"},
     {"direct", direct_applies, writes_vectors, run_direct, "vectors lie along the channels"},
     {"staged", staged_applies, always, run_staged, "a tile turns planes into vectors of channels"},
     kPortable,
 };
 
 constexpr Rule<Problem> kMaxBackward[] = {
+    {"disjoint", disjoint_applies, always, run_disjoint, "an input has one window, so nothing is summed"},
     {"direct", direct_applies, gathers_channels, run_direct, "vectors lie along the channels"},
     {"phases", phases_applies, gathers_rows, run_phases, "vectors lie along the rows"},
     {"winners", winners_applies, always, run_winners, "one step per output, whatever the window"},

@@ -48,6 +48,17 @@ struct LanesJob {
   Blocks blocks;
   Five most_read;  // By one block.
   bool is_staged;
+  bool reads_ahead;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+struct SeparableJob {
+  Problem problem;
+  Blocks blocks;
+  Five most_read;
+  Long tile_pixels;
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
@@ -56,6 +67,15 @@ struct LanesJob {
 // A task is one output.
 struct RunsJob {
   Problem problem;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+struct DisjointJob {
+  Problem problem;
+  Blocks blocks;
+  bool is_planar;
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
@@ -80,19 +100,26 @@ struct WinnersJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-// plan.cpp: whether each kernel gives the right result, and its launch.
+// Whether each kernel gives the right result, and its launch.
+// plan_windows.cpp
 bool direct_applies(const Problem& problem);
 void run_direct(const Context& context, const Problem& problem);
 bool staged_applies(const Problem& problem);
 void run_staged(const Context& context, const Problem& problem);
+bool separable_applies(const Problem& problem);
+void run_separable(const Context& context, const Problem& problem);
 bool runs_applies(const Problem& problem);
 void run_runs(const Context& context, const Problem& problem);
+// How many adjacent elements of a window the runs kernel can count on.
+Long shortest_run(const Problem& problem);
+
+// plan_winners.cpp
+bool disjoint_applies(const Problem& problem);
+void run_disjoint(const Context& context, const Problem& problem);
 bool phases_applies(const Problem& problem);
 void run_phases(const Context& context, const Problem& problem);
 bool winners_applies(const Problem& problem);
 void run_winners(const Context& context, const Problem& problem);
-// How many adjacent elements of a window the runs kernel can count on.
-Long shortest_run(const Problem& problem);
 // How many adjacent outputs the phases kernel can count on.
 Long shortest_phase(const Problem& problem);
 

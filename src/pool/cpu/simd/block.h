@@ -16,4 +16,27 @@ MP_FN simd::Block block_of(const void* data, DType dtype, Five strides, Five fir
           {size.x, strides.x}};
 }
 
+// A block of the written tensor, and the part of the source that it reads.
+struct Extents {
+  Five first, size, first_read, size_read;
+};
+
+MP_FN DType position_dtype(const Params& p) { return p.recorded == kPlaces ? DType::kUInt8 : DType::kInt64; }
+
+template <class W>
+MP_FN void load_source(const Problem& problem, const Extents& at, W* tile, Long width) {
+  const Five strides = problem.writes_input_side() ? problem.params.output : problem.params.input;
+  simd::load_tile(block_of(problem.source, problem.dtype, strides, at.first_read, at.size_read), tile, width);
+}
+
+template <class W>
+MP_FN void store_results(const Problem& problem, const Extents& at, const W* values, const Rank<W>* positions,
+                         Long width) {
+  const Params& p = problem.params;
+  const Five strides = problem.writes_input_side() ? p.input : p.output;
+  simd::store_tile(values, width, block_of(problem.result, problem.dtype, strides, at.first, at.size));
+  if (p.recorded == kNoPositions) return;
+  simd::store_tile(positions, width, block_of(problem.positions, position_dtype(p), p.positions, at.first, at.size));
+}
+
 }  // namespace millpond::pool::tuned

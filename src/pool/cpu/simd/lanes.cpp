@@ -6,6 +6,7 @@
 #include "pool/cpu/simd/spans.h"
 #include "pool/portable/sums.h"
 #include "runtime/cpu/simd/maxima.h"
+#include "runtime/cpu/simd/streams.h"
 
 namespace millpond::pool::tuned {
 namespace {
@@ -23,6 +24,8 @@ struct Buffers {
   void* positions;
   DType position_dtype;
   Five position_strides;
+  bool reads_ahead, writes_ahead;
+  bool is_narrow;  // Whether the results end as 16 bits.
 };
 
 template <class T>
@@ -31,6 +34,7 @@ struct Pixel {
   const T* first;  // Its window's first tap.
   Span z, y, x;
   const Tables<W>& tables;
+  bool reads_ahead;
 
   // Calls `visit(taps, k, j)` for row j of slice k.
   template <class Visit>
@@ -43,25 +47,17 @@ struct Pixel {
   }
 };
 
-// The processor follows too few streams for a window of many rows.
-template <int kCount, class T>
-MP_FN void prefetch_after(const T* taps) {
-  constexpr int kAhead = 1024;
-  for (int byte = 0; byte < kCount * int{sizeof(T)}; byte += cpu::kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const char*>(taps) + kAhead + byte, 0, 2);
-}
-
 template <int U, bool kTracks, class T, int N = kLanes<Wide<T>>>
 MP_FN void find_largest(const Pixel<T>& pixel, Long lane, int none, Vec<Wide<T>, N> (&best)[U],
                         Vec<Rank<T>, N> (&winners)[U]) {
   const bool is_empty = pixel.z.count == 0 || pixel.y.count == 0 || pixel.x.count == 0;
   const Rank<T> first = is_empty ? none : pixel.z.first + pixel.y.first + pixel.x.first;
-  take_largest<U, N, kTracks>(best, winners, first, [&](auto offer) MP_INLINED {
+  take_largest<U, N, kTracks>(best, winners, numbered<N, T>(first), [&](auto offer) MP_INLINED {
     pixel.for_each_row(lane, [&](const T* taps, int k, int j) MP_INLINED {
       Long number = first + Long{k} * pixel.tables.z.number_step + Long{j} * pixel.tables.y.number_step;
       for (int i = 0; i < pixel.x.count; ++i, taps += pixel.tables.x.step, number += pixel.tables.x.number_step) {
-        prefetch_after<U * N>(taps);
-        offer(taps, N, number);
+        if (pixel.reads_ahead) prefetch_after<U * N>(taps);
+        offer(taps, N, numbered<N, T>(number));
       }
     });
   });
@@ -73,7 +69,7 @@ MP_FN void add_taps(const Pixel<T>& pixel, Long lane, Vec<Wide<T>, N> (&sums)[U]
   int terms = 0;
   pixel.for_each_row(lane, [&](const T* taps, int /*k*/, int /*j*/) MP_INLINED {
     for (int i = 0; i < pixel.x.count; ++i, taps += pixel.tables.x.step) {
-      prefetch_after<U * N>(taps);
+      if (pixel.reads_ahead) prefetch_after<U * N>(taps);
       for (int u = 0; u < U; ++u) sums[u] += load<N>(taps + u * N);
     }
     if (__builtin_expect((terms += pixel.x.count) < kBatchTerms, 1)) return;
@@ -92,6 +88,25 @@ MP_FN void add_shares(const Pixel<T>& pixel, Long lane, Wide<T> scale, Vec<Wide<
       for (int u = 0; u < U; ++u) sums[u] = add_scaled(sums[u], down * across[i], load<N>(taps + u * N));
     }
   });
+}
+
+// Inputs that lie in the same windows get the same share. How far back such a neighbour's channels are, or 0.
+template <class W>
+MP_FN Long distance_to_twin(const Tables<W>& tables, Five at, Five strides) {
+  if (strides.c != 1) return 0;
+  return tables.x.repeats(at.x)   ? strides.x
+         : tables.y.repeats(at.y) ? strides.y
+         : tables.z.repeats(at.z) ? strides.z
+                                  : 0;
+}
+
+template <class T, int N = kLanes<Wide<T>>>
+MP_FN void repeat_pixel(const T* twin, T* result, Long channels, bool writes_ahead) {
+  for (Long next = 0; next < channels; next += N) {
+    const Long lane = lesser(next, channels - N);
+    if (writes_ahead) prefetch_after<N>(result + lane);
+    store_bits(result + lane, load_bits<Vec<Byte, N * sizeof(T)>>(twin + lane));
+  }
 }
 
 // `own` is the pixel's number, from which a window's origin leaves its place there.
@@ -131,15 +146,20 @@ __attribute__((noinline)) void pool_pixels(const Params& p, const Tables<Wide<T>
   const int none = p.recorded == kPlaces ? 0 : -1;
   for (int z = 0; z < size.z; ++z) {
     for (int y = 0; y < size.y; ++y) {
-      Pixel<T> pixel{nullptr, tables.z.spans[z], tables.y.spans[y], {}, tables};
+      Pixel<T> pixel{nullptr, tables.z.spans[z], tables.y.spans[y], {}, tables, buffers.reads_ahead};
       const W row_divisor = fixed * static_cast<W>(pixel.z.counted * pixel.y.counted);
       for (int x = 0; x < size.x; ++x) {
         pixel.x = tables.x.spans[x];
         const Long offset = pixel.z.offset + pixel.y.offset + pixel.x.offset;
         pixel.first = buffers.source + offset;
         T* result = buffers.results + offset_of({0, 0, z, y, x}, buffers.strides);
+        if (const Long back = kKind == Kind::kShares ? distance_to_twin(tables, {0, 0, z, y, x}, buffers.strides) : 0) {
+          repeat_pixel(result - back, result, size.c, buffers.writes_ahead);
+          continue;
+        }
         for_each_group<N>(size.c, [&](auto vectors, Long lane) MP_INLINED {
           constexpr int U = vectors();
+          if (buffers.writes_ahead) prefetch_after<U * N>(result + lane);
           Vec<W, N> values[U] = {};
           Vec<Rank<T>, N> winners[U];
           if constexpr (kKind == Kind::kWinnings) {
@@ -150,8 +170,7 @@ __attribute__((noinline)) void pool_pixels(const Params& p, const Tables<Wide<T>
           } else if constexpr (kKind == Kind::kAverage) {
             add_taps<U>(pixel, lane, values);
             const W divisor = row_divisor * static_cast<W>(pixel.x.counted);
-            // The error of a reciprocal is lost in the rounding to 16 bits.
-            for (int u = 0; u < U; ++u) values[u] = sizeof(T) == 2 ? values[u] * (1 / divisor) : values[u] / divisor;
+            for (int u = 0; u < U; ++u) values[u] = divided(values[u], divisor, buffers.is_narrow);
           } else {
             find_largest<U, kKind == Kind::kTrackedMax>(pixel, lane, none, values, winners);
           }
@@ -178,15 +197,9 @@ void pool_block(const Problem& problem, const Tables<Wide<T>>& tables, Five size
   }
 }
 
-// A block, and the part of the source that it reads.
-struct Extents {
-  Five first, size, first_read, size_read;
-};
-
-MP_FN DType position_dtype(const Params& p) { return p.recorded == kPlaces ? DType::kUInt8 : DType::kInt64; }
-
 template <class T>
-void pool_directly(const Problem& problem, const Tables<Wide<T>>& tables, const Extents& at) {
+void pool_directly(const LanesJob& job, const Tables<Wide<T>>& tables, const Extents& at) {
+  const Problem& problem = job.problem;
   const Params& p = problem.params;
   const bool backward = problem.writes_input_side();
   const Five written = backward ? p.input : p.output;
@@ -194,53 +207,38 @@ void pool_directly(const Problem& problem, const Tables<Wide<T>>& tables, const 
   pool_block<T>(problem, tables, at.size,
                 {static_cast<const T*>(problem.source) + offset_of(at.first_read, backward ? p.output : p.input),
                  static_cast<T*>(problem.result) + offset_of(at.first, written), written,
-                 static_cast<char*>(problem.positions) + position, position_dtype(p), p.positions});
+                 static_cast<char*>(problem.positions) + position, position_dtype(p), p.positions, job.reads_ahead,
+                 true, sizeof(T) == 2});
 }
 
 template <class W>
 void pool_through_tiles(const LanesJob& job, const Tables<W>& tables, const Extents& at, char* scratch) {
   const Problem& problem = job.problem;
-  const Params& p = problem.params;
-  const bool backward = problem.writes_input_side();
   const Long width = job.blocks.size.c;
   W* source = take<W>(scratch, pixels_of(job.most_read) * width);
   W* results = take<W>(scratch, pixels_of(job.blocks.size) * width);
   auto* positions = reinterpret_cast<Rank<W>*>(scratch);
-  load_tile(block_of(problem.source, problem.dtype, backward ? p.output : p.input, at.first_read, at.size_read), source,
-            width);
+  load_source(problem, at, source, width);
   const Five size = {1, ceil_div<Long>(at.size.c, kLanes<W>) * kLanes<W>, at.size.z, at.size.y, at.size.x};
   const Five strides = {0, 1, size.y * size.x * width, size.x * width, width};
   pool_block<W>(problem, tables, size,
-                {source, results, strides, positions, sizeof(W) == 4 ? DType::kInt32 : DType::kInt64, strides});
-  store_tile(results, width, block_of(problem.result, problem.dtype, backward ? p.input : p.output, at.first, at.size));
-  if (p.recorded != kNoPositions) {
-    store_tile(positions, width, block_of(problem.positions, position_dtype(p), p.positions, at.first, at.size));
-  }
+                {source, results, strides, positions, sizeof(W) == 4 ? DType::kInt32 : DType::kInt64, strides, false,
+                 false, is_narrow(problem)});
+  store_results(problem, at, results, positions, width);
 }
 
 template <class T>
 void pool_blocks(const LanesJob& job, Range<Long> tasks, char* scratch) {
   const Problem& problem = job.problem;
-  const Params& p = problem.params;
-  const Five most = job.blocks.size;
-  const Five gradients = problem.writes_input_side() ? job.most_read : Five{};
-  Tables<Wide<T>> tables{
-      {scratch, most.z, gradients.z}, {scratch, most.y, gradients.y}, {scratch, most.x, gradients.x}};
-  const Five strides = problem.writes_input_side() ? p.output : p.input;
-  const Long row_unit = p.recorded == kPlaces ? p.x.taps : p.recorded == kIndices ? p.x.length : 0;
-  const Long slice_unit = row_unit * (p.recorded == kPlaces ? p.y.taps : p.y.length);
+  Tables<Wide<T>> tables(problem, job.blocks.size, job.most_read, scratch);
+  const Five strides = problem.writes_input_side() ? problem.params.output : problem.params.input;
+  const auto stride_of = [&](Long Five::*side, Five read) {
+    if (!job.is_staged) return strides.*side;
+    return job.blocks.size.c * (side == &Five::x ? 1 : side == &Five::y ? read.x : read.y * read.x);
+  };
   for (Long task = tasks.begin; task < tasks.end; ++task) {
-    const Five first = job.blocks.first_of(task);
-    const Five size = job.blocks.size_from(first);
-    Five read = size;
-    read.x = tables.x.cover(problem, p.x, {first.x, first.x + size.x}, job.is_staged ? most.c : strides.x, 1);
-    read.y = tables.y.cover(problem, p.y, {first.y, first.y + size.y}, job.is_staged ? read.x * most.c : strides.y,
-                            row_unit);
-    read.z = tables.z.cover(problem, p.z, {first.z, first.z + size.z},
-                            job.is_staged ? read.y * read.x * most.c : strides.z, slice_unit);
-    const Extents at = {
-        first, size, {first.n, first.c, tables.z.read.begin, tables.y.read.begin, tables.x.read.begin}, read};
-    job.is_staged ? pool_through_tiles(job, tables, at, scratch) : pool_directly<T>(problem, tables, at);
+    const Extents at = tables.cover(problem, job.blocks, task, stride_of);
+    job.is_staged ? pool_through_tiles(job, tables, at, scratch) : pool_directly<T>(job, tables, at);
   }
 }
 

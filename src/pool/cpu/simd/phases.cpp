@@ -5,16 +5,12 @@
 // Cost:       the block's outputs are copied into rows with margins; then one step per tap and vector of outputs.
 #include "pool/cpu/jobs.h"
 #include "runtime/cpu/simd/shuffle.h"
+#include "runtime/cpu/simd/streams.h"
 
 namespace millpond::pool::tuned {
 namespace {
 
 using namespace simd;
-
-template <int N, int kHalf>
-struct Interleaving {
-  static constexpr int source_of(int lane) { return kHalf * N / 2 + lane / 2 + lane % 2 * N; }
-};
 
 // One channel's outputs near a block. Their margins have a place that no input has.
 template <class W>
@@ -39,6 +35,7 @@ MP_FN void copy_outputs(const Params& p, const T* gradients, const Byte* places,
       const Long row = outputs.row_at(z, y);
       for (Long next = 0; next < p.x.outputs; next += N) {
         const Long x = lesser(next, p.x.outputs - N);
+        prefetch_after<N>(gradient + x);
         store_bits(outputs.gradients + row + x, load<N>(gradient + x));
         store_bits(outputs.places + row + x, load_bytes<Rank<W>, N>(place + x));
       }
@@ -71,13 +68,14 @@ MP_FN void gather_row(const Axis<Long>& x, const Outputs<W>& outputs, const Sour
         }
       }
     }
+    prefetch_after<kStride * N>(result + first);
     if constexpr (kStride == 1) {
       store<N>(result + first, sums[0]);
     } else {
       const Vec<W, N> even = padded % 2 == 0 ? sums[0] : sums[1];
       const Vec<W, N> odd = padded % 2 == 0 ? sums[1] : sums[0];
-      store<N>(result + first, shuffle<Interleaving<N, 0>>(even, odd));
-      store<N>(result + first + N, shuffle<Interleaving<N, 1>>(even, odd));
+      store<N>(result + first, interleave<0>(even, odd));
+      store<N>(result + first + N, interleave<1>(even, odd));
     }
   }
 }
@@ -109,7 +107,6 @@ void gather_blocks(const PhasesJob& job, Range<Long> tasks, char* scratch) {
   using W = Wide<T>;
   const Params p = job.problem.params;
   const auto gather = p.x.stride == 1 ? gather_rows<1, 0, T>
-                      : p.x.taps == 2 ? gather_rows<2, 2, T>
                       : p.x.taps == 3 ? gather_rows<2, 3, T>
                                       : gather_rows<2, 0, T>;
   W* gradients = take<W>(scratch, job.rows * job.pitch);

@@ -5,6 +5,7 @@
 #include "pool/cpu/jobs.h"
 #include "pool/portable/sums.h"
 #include "runtime/cpu/simd/maxima.h"
+#include "runtime/cpu/simd/streams.h"
 #include "runtime/cpu/simd/tiles.h"
 
 namespace millpond::pool::tuned {
@@ -62,6 +63,7 @@ MP_FN Wide<T> sum_of(const Runs<const T>& runs) {
     for (Long begin = 0; begin < length; begin += kBatch) {
       const Long count = lesser(kBatch, length - begin) / N * N;
       for_each_group<N>(count, [&](auto vectors, Long at) MP_INLINED {
+        prefetch_after<vectors() * N>(run + begin + at);
         for (int u = 0; u < vectors(); ++u) sums[u] += load<N>(run + begin + at + u * N);
       });
       if ((terms += count) < kBatch) continue;
@@ -83,6 +85,7 @@ MP_FN Wide<T> largest_of(const Runs<const T>& runs) {
   for (auto& each : best) each = splat<N>(lowest<W>());
   runs.for_each([&](const T* run, Long /*number*/) MP_INLINED {
     for_each_group<N>(runs.x.length, [&](auto vectors, Long at) MP_INLINED {
+      prefetch_after<vectors() * N>(run + at);
       for (int u = 0; u < vectors(); ++u) best[u] = larger(load<N>(run + at + u * N), best[u]);
     });
   });
@@ -133,8 +136,10 @@ MP_FN void fill(const Runs<T>& runs, Wide<T> value) {
   T rounded[N];
   store<N>(rounded, splat<N>(value));
   runs.for_each([&](T* run, Long /*number*/) MP_INLINED {
-    for (Long at = 0; at < runs.x.length; at += N)
+    for (Long at = 0; at < runs.x.length; at += N) {
+      prefetch_after<N>(run + at);
       __builtin_memcpy(run + lesser(at, runs.x.length - N), rounded, sizeof rounded);
+    }
   });
 }
 

@@ -37,6 +37,11 @@ struct Spans {
     return read.end - read.begin;
   }
 
+  // Whether the table's input `at` lies in the same windows as the one before.
+  [[nodiscard]] MP_FN bool repeats(Long at) const {
+    return at > 0 && spans[at].first == spans[at - 1].first && spans[at].count == spans[at - 1].count;
+  }
+
  private:
   static Long counted(const Params& p, Window<Long> window) {
     return p.divisor.fixed != 0 ? 1 : counted_taps(p.divisor, window);
@@ -79,7 +84,37 @@ struct Spans {
 template <class W>
 struct Tables {
   Spans<W> z, y, x;
+
+  Tables(const Problem& problem, Five most_written, Five most_read, char*& scratch)
+      : z(scratch, most_written.z, problem.writes_input_side() ? most_read.z : 0),
+        y(scratch, most_written.y, problem.writes_input_side() ? most_read.y : 0),
+        x(scratch, most_written.x, problem.writes_input_side() ? most_read.x : 0) {}
+
+  // `stride_of(side, size that is read)` gives the source's strides. It may rely on the sides after its own.
+  template <class StrideOf>
+  Extents cover(const Problem& problem, const Blocks& blocks, Long task, StrideOf stride_of) {
+    const Params& p = problem.params;
+    const Long row_unit = p.recorded == kPlaces ? p.x.taps : p.recorded == kIndices ? p.x.length : 0;
+    const Long slice_unit = row_unit * (p.recorded == kPlaces ? p.y.taps : p.y.length);
+    const Five first = blocks.first_of(task);
+    const Five size = blocks.size_from(first);
+    Five read = size;
+    read.x = x.cover(problem, p.x, {first.x, first.x + size.x}, stride_of(&Five::x, read), 1);
+    read.y = y.cover(problem, p.y, {first.y, first.y + size.y}, stride_of(&Five::y, read), row_unit);
+    read.z = z.cover(problem, p.z, {first.z, first.z + size.z}, stride_of(&Five::z, read), slice_unit);
+    return {first, size, {first.n, first.c, z.read.begin, y.read.begin, x.read.begin}, read};
+  }
 };
+
+MP_FN bool is_narrow(const Problem& problem) {
+  return problem.dtype == DType::kFloat16 || problem.dtype == DType::kBFloat16;
+}
+
+// Dividing a vector is slow, and the error of a reciprocal is lost in the rounding to 16 bits.
+template <class V, class W>
+MP_FN V divided(V sums, W divisor, bool is_narrow) {
+  return is_narrow ? sums * (1 / divisor) : sums / divisor;
+}
 
 }  // namespace MILLPOND_ISA
 }  // namespace millpond::pool::tuned

@@ -3,6 +3,7 @@
 // Repeatable: it takes the outputs near the block in row-major order.
 // Cost:       a few cycles per output, whatever the window. Those near two blocks are read by both.
 #include "pool/cpu/simd/block.h"
+#include "runtime/cpu/simd/streams.h"
 
 namespace millpond::pool::tuned {
 namespace {
@@ -40,7 +41,7 @@ MP_FN void add_run(Sums<Cell> sums, const T* gradients, Long gradient_step, cons
 template <class T, class Position, class Cell>
 void sum_block(const Params& p, const T* gradients, const Position* positions, Five first, Five size, Neighbours near,
                Sums<Cell> sums) {
-  __builtin_memset(sums.cells, 0, sums.count * sizeof(Cell));
+  clear(sums.cells, sums.count);
   constexpr bool kHasOrigins = sizeof(Position) == 1;
   const auto origin = [&](Axis<Long> axis, Long output)
                           MP_INLINED { return kHasOrigins ? window_at(p.placement, axis, output).origin : 0; };

@@ -48,13 +48,15 @@ void largest_of_bins(const Planes<T> planes, int width, const BoxTaps<W> taps, W
       const bool is_empty = rows.begin >= rows.end || columns.begin >= columns.end;
       Vec<W, N> best[U];
       Vec<Rank<W>, N> winners[U];
-      take_largest<U, N, kTracks>(
-          best, winners, is_empty ? -1 : Rank<W>{rows.begin} * width + columns.begin, [&](auto offer) MP_INLINED {
-            for (Long y = rows.begin; y < rows.end; ++y) {
-              for (Long x = columns.begin; x < columns.end; ++x)
-                offer(planes.first + y * planes.y + x * planes.x, N > 1 ? N : planes.lane, y * width + x);
-            }
-          });
+      take_largest<U, N, kTracks>(best, winners,
+                                  numbered<N, W>(is_empty ? -1 : Long{rows.begin} * width + columns.begin),
+                                  [&](auto offer) MP_INLINED {
+                                    for (Long y = rows.begin; y < rows.end; ++y) {
+                                      for (Long x = columns.begin; x < columns.end; ++x)
+                                        offer(planes.first + y * planes.y + x * planes.x, N > 1 ? N : planes.lane,
+                                              numbered<N, W>(y * width + x));
+                                    }
+                                  });
       for (int u = 0; u < U; ++u) {
         store<N>(results + u * N, is_empty ? Vec<W, N>{} : best[u]);
         if (kTracks) store_bits(positions + u * N, winners[u]);

@@ -43,27 +43,33 @@ class NanWatch {
   unsigned short ordered_ = 0xffff;
 };
 
+// For take_largest: the same number in every lane.
+template <int N, class T>
+MP_FN auto numbered(Long number) {
+  return [number](int /*vector*/) MP_INLINED { return splat<N>(static_cast<Rank<T>>(number)); };
+}
+
 // The largest of some pixels, for U vectors of lanes, and if it tracks them their winners' numbers. `scan(offer)` calls
-// `offer(pixel, step between vectors, number)` for each pixel in order.
-template <int U, int N, bool kTracks, class V, class Numbers, class Number, class Scan>
-MP_FN void take_largest(V (&best)[U], Numbers (&winners)[U], Number first, Scan&& scan) {
-  for (int u = 0; u < U; ++u) best[u] = -infinity() - V{}, winners[u] = splat<N>(first);
+// `offer(pixel, step between vectors, numbers)` for each pixel in order. `numbers(u)` and `first(u)` give vector u's.
+template <int U, int N, bool kTracks, class V, class Numbers, class First, class Scan>
+MP_FN void take_largest(V (&best)[U], Numbers (&winners)[U], First first, Scan&& scan) {
+  for (int u = 0; u < U; ++u) best[u] = -infinity() - V{}, winners[u] = first(u);
   NanWatch<V> watch;
-  scan([&](const auto* pixel, Long step, Long number) MP_INLINED {
+  scan([&](const auto* pixel, Long step, auto numbers) MP_INLINED {
     V values[U];
     for (int u = 0; u < U; ++u) {
       values[u] = load<N>(pixel + u * step);
-      if (kTracks) winners[u] = values[u] > best[u] ? splat<N>(static_cast<Number>(number)) : winners[u];
+      if (kTracks) winners[u] = values[u] > best[u] ? numbers(u) : winners[u];
       best[u] = values[u] > best[u] ? values[u] : best[u];
       if (u % 2 == 1 || u == U - 1) watch.see(values[u / 2 * 2], values[u]);
     }
   });
   if (__builtin_expect(!watch.saw_nan(), 1)) return;
-  scan([&](const auto* pixel, Long step, Long number) MP_INLINED {
+  scan([&](const auto* pixel, Long step, auto numbers) MP_INLINED {
     for (int u = 0; u < U; ++u) {
       const V value = load<N>(pixel + u * step);
       const auto is_nan = value != value;  // NOLINT(misc-redundant-expression)
-      winners[u] = is_nan ? splat<N>(static_cast<Number>(number)) : winners[u];
+      if (kTracks) winners[u] = is_nan ? numbers(u) : winners[u];
       best[u] = is_nan ? value : best[u];
     }
   });

@@ -22,5 +22,16 @@ MP_FN V shuffle(V a, V b) {
   return shuffle_lanes<Pattern>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
+template <int N, int kHalf>
+struct Interleaving {
+  static constexpr int source_of(int lane) { return kHalf * N / 2 + lane / 2 + lane % 2 * N; }
+};
+
+// The first or second half of even[0], odd[0], even[1], odd[1] and so on.
+template <int kHalf, class V>
+MP_FN V interleave(V even, V odd) {
+  return shuffle<Interleaving<sizeof even / sizeof even[0], kHalf>>(even, odd);
+}
+
 }  // namespace MILLPOND_ISA
 }  // namespace millpond::simd

@@ -1,6 +1,7 @@
 #include "runtime/cpu/simd/tiles.h"
 
 #include "runtime/cpu/simd/shuffle.h"
+#include "runtime/cpu/simd/streams.h"
 
 namespace millpond::simd {
 inline namespace MILLPOND_ISA {
@@ -42,7 +43,7 @@ MP_FN void move(T* tensor, Cell* tile) {
 template <bool kIn, class T, class Cell>
 MP_FN void move_adjacent(T* tensor, Cell* tile, Long count) {
   constexpr int N = kLanes<Cell>;
-  for (Long at = 0; at < count - N; at += N) move<kIn, N>(tensor + at, tile + at);
+  for (Long at = 0; at < count - N; at += N) prefetch_after<N>(tensor + at), move<kIn, N>(tensor + at, tile + at);
   move<kIn, N>(tensor + count - N, tile + count - N);
 }
 

@@ -171,11 +171,19 @@ MP_FN Vec<Wide<T>, N> load(const T* from) {
 template <class E, int N>
 MP_FN Vec<E, N> load_bytes(const Byte* from) {
 #ifdef __AVX512F__
-  if constexpr (N == 16) return bit_cast<Vec<E, N>>(_mm512_maskz_cvtepu8_epi32(0xffff, load_bits<__m128i>(from)));
+  if constexpr (sizeof(E) == 4 && N == 16)
+    return bit_cast<Vec<E, N>>(_mm512_maskz_cvtepu8_epi32(0xffff, load_bits<__m128i>(from)));
+  if constexpr (sizeof(E) == 2 && N == 32)
+    return bit_cast<Vec<E, N>>(_mm512_maskz_cvtepu8_epi16(~0u, load_bits<__m256i>(from)));
 #endif
 #ifdef __AVX2__
   if constexpr (sizeof(E) == 4 && N == 8)
     return bit_cast<Vec<E, N>>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_bits<Long>(from))));
+  if constexpr (sizeof(E) == 2 && N == 16) return bit_cast<Vec<E, N>>(_mm256_cvtepu8_epi16(load_bits<__m128i>(from)));
+#endif
+#ifdef __x86_64__
+  if constexpr (sizeof(E) == 2 && N == 8)
+    return bit_cast<Vec<E, N>>(_mm_unpacklo_epi8(_mm_cvtsi64_si128(load_bits<Long>(from)), __m128i{}));
 #endif
   return convert<E, N>(load_bits<Vec<Byte, N>>(from));
 }

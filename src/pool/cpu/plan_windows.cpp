@@ -1,0 +1,192 @@
+// How a pooling problem is cut into tasks for the CPU kernels that walk its windows.
+#include <optional>
+
+#include "pool/cpu/planning.h"
+
+namespace millpond::pool::tuned {
+namespace {
+
+// Halves the block, each time where neighbours will share the least, until it fits. Short rows move slowly.
+template <class Fits>
+std::optional<Five> block_that_fits(const Problem& problem, Five size, Fits fits) {
+  while (size.z > kMostSide || size.y > kMostSide || size.x > kMostSide || !fits(size, read_for(problem, size))) {
+    std::optional<Five> best;
+    double least = 0;
+    for (const auto side : kSides) {
+      if (size.*side == 1) continue;
+      Five half = size;
+      half.*side = ceil_div<Long>(size.*side, 2);
+      const Five read = read_for(problem, half);
+      const double cost = static_cast<double>(pixels_of(read) + pixels_of(half)) /
+                          static_cast<double>(pixels_of(half)) *
+                          (side == &Five::x ? 1 + 16 / static_cast<double>(lesser(read.x, half.x)) : 1);
+      if (!best || cost < least) best = half, least = cost;
+    }
+    if (!best) return std::nullopt;
+    size = *best;
+  }
+  return size;
+}
+
+Five written_shape(const Problem& problem) {
+  return problem.writes_input_side() ? problem.input_shape() : problem.output_shape();
+}
+
+// Of the tiles of a staged block: what it reads, what it writes, and positions.
+Long staged_pixels(const Problem& problem, Five written, Five read) {
+  return pixels_of(read) + (problem.params.recorded == kNoPositions ? 1 : 2) * pixels_of(written);
+}
+
+// Enough for every stage between what is read and what is written.
+Long largest_stage(Five written, Five read) {
+  return greater(written.z, read.z) * greater(written.y, read.y) * greater(written.x, read.x);
+}
+
+Long separable_pixels(const Problem& problem, Five written, Five read) {
+  return (problem.params.recorded == kNoPositions ? 2 : 4) * largest_stage(written, read);
+}
+
+Long table_bytes(const Problem& problem, Five written, Five read) {
+  Long bytes = 0;
+  for (const auto side : kSides) {
+    bytes += cpu::whole_lines(written.*side * Long{sizeof(Span)});
+    if (problem.writes_input_side()) bytes += cpu::whole_lines(read.*side * cell_bytes(problem));
+  }
+  return bytes;
+}
+
+cpu::Isa isa_for_channels(const Problem& problem) {
+  return cpu::isa_within(problem.params.channels * cell_bytes(problem));
+}
+
+// The pixels of all the tiles of a block, from its size and the size that it reads.
+using TilePixels = Long (*)(const Problem&, Five, Five);
+
+template <class Job>
+void run_blocks(const Context& context, const Job& job, Long tile_pixels) {
+  const Problem& problem = job.problem;
+  const Long bytes = table_bytes(problem, job.blocks.size, job.most_read) +
+                     tile_pixels * job.blocks.size.c * cell_bytes(problem) + 4 * cpu::kCacheLine;
+  cpu::run_job(context, isa_for_channels(problem), job, Problem::volume(job.blocks.counts()), rough_cycles(problem),
+               bytes);
+}
+
+// A group of vectors wide, or one if the windows are too large for that.
+std::optional<Five> tiled_block(const Problem& problem, TilePixels tile_pixels, Long usual_bytes) {
+  const Long cell = cell_bytes(problem);
+  const Long lanes = cpu::vector_bytes(isa_for_channels(problem)) / cell;
+  const Long window_bytes = pixels_of(read_for(problem, {1, 1, 1, 1, 1})) * lanes * cell;
+  Five size = written_shape(problem);
+  size.c =
+      size.c >= cpu::kGroup * lanes && 2 * cpu::kGroup * window_bytes <= cpu::kTileBytes ? cpu::kGroup * lanes : lanes;
+  const Long room = greater(usual_bytes, lesser(2 * window_bytes, 8 * cpu::kTileBytes));
+  return block_that_fits(problem, size, [&](Five written, Five read) {
+    return tile_pixels(problem, written, read) * written.c * cell <= room;
+  });
+}
+
+std::optional<Five> staged_block(const Problem& problem) {
+  return tiled_block(problem, staged_pixels, cpu::kTileBytes);
+}
+
+std::optional<Five> separable_block(const Problem& problem) {
+  return tiled_block(problem, separable_pixels, 2 * cpu::kTileBytes);
+}
+
+}  // namespace
+
+bool direct_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  if (problem.operation == Operation::kMaxBackward) {
+    const Five shape = problem.output_shape();
+    for (const auto side : kSides) {
+      if (shape.*side > 1 && p.positions.*side != p.output.*side) return false;
+    }
+    if (p.positions.c != 1) return false;
+  }
+  return (problem.writes_input_side() ? p.output : p.input).c == 1 && lanes_can_serve(problem) &&
+         p.channels * cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline);
+}
+
+void run_direct(const Context& context, const Problem& problem) {
+  constexpr Long kElementsPerTask = 1 << 15;
+  constexpr Long kMostPixels = 256;
+  const cpu::Isa isa = isa_for_channels(problem);
+  const Five shape = written_shape(problem);
+  Blocks blocks{shape, shape, true};
+  Long room = clamped<Long>(kElementsPerTask / shape.c / pixels_of(read_for(problem, {1, 1, 1, 1, 1})), 1, kMostPixels);
+  for (const auto side : {&Five::x, &Five::y, &Five::z}) {
+    blocks.size.*side = side == &Five::x && shape.n * shape.z * shape.y >= cpu::kEnoughTasks
+                            ? lesser(shape.x, kMostPixels)
+                            : clamped<Long>(room, 1, shape.*side);
+    room /= blocks.size.*side;
+  }
+  // With few pixels, the channels are cut too. The last block must have a whole vector.
+  const Long lanes = cpu::vector_bytes(isa) / cell_bytes(problem);
+  const Long cuts = ceil_div<Long>(cpu::threads_for(rough_cycles(problem)) * 2 - 1, Problem::volume(blocks.counts()));
+  const Long channels = ceil_div(shape.c, cuts * cpu::kGroup * lanes) * cpu::kGroup * lanes;
+  if (shape.c % channels == 0 || shape.c % channels >= lanes) blocks.size.c = channels;
+  // Hints would only add work where windows mostly read what their neighbours have.
+  const bool reads_ahead = all_taps(problem) <= 4 * static_cast<double>(problem.inputs());
+  run_blocks(context, LanesJob{problem, blocks, read_for(problem, blocks.size), false, reads_ahead}, 0);
+}
+
+bool staged_applies(const Problem& given) {
+  const Problem problem = with_images_as_channels(given);
+  return lanes_can_serve(problem) && staged_block(problem);
+}
+
+void run_staged(const Context& context, const Problem& given) {
+  const Problem problem = with_images_as_channels(given);
+  const Five size = staged_block(problem).value_or(Five{});
+  const Five read = read_for(problem, size);
+  run_blocks(context, LanesJob{problem, {written_shape(problem), size, false}, read, true, false},
+             staged_pixels(problem, size, read));
+}
+
+// An empty window's maximum has no position to carry.
+bool separable_applies(const Problem& given) {
+  const Problem problem = with_images_as_channels(given);
+  return lanes_can_serve(problem) && every_window_has_input(problem.params) && separable_block(problem);
+}
+
+void run_separable(const Context& context, const Problem& given) {
+  const Problem problem = with_images_as_channels(given);
+  const Five size = separable_block(problem).value_or(Five{});
+  const Five read = read_for(problem, size);
+  const Blocks blocks{written_shape(problem), size, problem.params.input.c == 1};
+  run_blocks(context, SeparableJob{problem, blocks, read, largest_stage(size, read)},
+             separable_pixels(problem, size, read));
+}
+
+Long shortest_run(const Problem& problem) {
+  const Params& p = problem.params;
+  Long run = 1;
+  for (int number = 2; number >= 0; --number) {
+    const Axis<Long> axis = p.*kAxes[number];
+    if (axis.length > 1 && (p.input.*kSides[number] != run || axis.dilation != 1)) break;
+    const Long taps = shortest_window(p.placement, axis);
+    run *= taps;
+    if (taps < axis.length) break;
+  }
+  return run;
+}
+
+bool runs_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  if (problem.outputs() == 0 || !every_window_has_input(p)) return false;
+  for (const auto member : kAxes) {
+    const Axis<Long> axis = p.*member;
+    const bool covers_once = p.placement == kSliding && axis.dilation == 1 && axis.stride == axis.taps &&
+                             axis.outputs * axis.taps >= axis.before + axis.length;
+    if (problem.writes_input_side() && !covers_once) return false;
+  }
+  return shortest_run(problem) * cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline);
+}
+
+void run_runs(const Context& context, const Problem& problem) {
+  const cpu::Isa isa = cpu::isa_within(shortest_run(problem) * cell_bytes(problem));
+  cpu::run_job(context, isa, RunsJob{problem}, problem.outputs(), rough_cycles(problem));
+}
+
+}  // namespace millpond::pool::tuned

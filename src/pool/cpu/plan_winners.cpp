@@ -1,0 +1,133 @@
+// How the gradient of max pooling is cut into tasks for the CPU kernels that serve it alone.
+#include "pool/cpu/planning.h"
+
+namespace millpond::pool::tuned {
+namespace {
+
+// The largest block of whole rows, slices and then channels that has no more than `pixels`, or else part of a row.
+Five block_within(Five shape, Long pixels) {
+  Five size = shape;
+  for (const auto side : {&Five::x, &Five::y, &Five::z, &Five::c}) {
+    size.*side = clamped<Long>(pixels, 1, shape.*side);
+    pixels /= shape.*side;
+  }
+  return size;
+}
+
+bool rows_are_adjacent(const Params& p) { return p.input.x == 1 && p.output.x == 1 && p.positions.x == 1; }
+
+// The bytes that the disjoint kernel's vectors can span.
+Long selected_bytes(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool has_pairs = p.x.taps == 2 && p.x.stride == 2 && p.x.before == 0;
+  const bool has_pixels = p.input.c == 1 && p.output.c == 1 && p.positions.c == 1 && p.input.x == p.channels;
+  const Long elements = rows_are_adjacent(p) ? has_pairs ? shortest_phase(problem) : 0 : has_pixels ? p.channels : 0;
+  return elements * static_cast<Long>(size_of(problem.dtype));
+}
+
+// Whether the gradient is laid out as the tile would be, and a sum made there is rounded only once.
+bool needs_no_tile(const Problem& problem, Long width) {
+  const Params& p = problem.params;
+  bool overlaps = p.placement == kFractional;
+  Long stride = width;
+  for (int number = 2; number >= 0; --number) {
+    const Axis<Long> axis = p.*kAxes[number];
+    if (axis.length > 1 && p.input.*kSides[number] != stride) return false;
+    stride *= axis.length;
+    overlaps =
+        overlaps || (p.placement == kAdaptive ? axis.length % axis.outputs != 0
+                                              : axis.outputs > 1 && (axis.taps - 1) * axis.dilation >= axis.stride);
+  }
+  return (width == 1 || width == p.channels) && (!overlaps || problem.dtype == wide_dtype(problem.dtype));
+}
+
+// Margins stand for the windows that would lie before the first and after the last.
+PhasesJob phases_job(const Problem& problem, Long slices, Long rows) {
+  const Axis<Long> x = problem.params.x;
+  const Five size = {1, 1, slices, rows, x.length};
+  const Five read = read_for(problem, size);
+  const Long pitch = x.taps + greater(x.outputs, (x.length + x.before) / x.stride + 1);
+  return {problem, {problem.input_shape(), size, false}, read.z * read.y, pitch};
+}
+
+Long scratch_bytes(const PhasesJob& job) {
+  return 2 * cpu::whole_lines(job.rows * job.pitch * cell_bytes(job.problem));
+}
+
+}  // namespace
+
+bool disjoint_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  for (const auto axis : kAxes) {
+    if ((p.*axis).dilation != 1 || (p.*axis).stride < (p.*axis).taps) return false;
+  }
+  return p.placement == kSliding && p.recorded == kPlaces && problem.outputs() > 0 &&
+         selected_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline);
+}
+
+void run_disjoint(const Context& context, const Problem& problem) {
+  constexpr Long kInputsPerTask = 1 << 14;  // Even, so that no pair is cut.
+  const Five shape = problem.input_shape();
+  const bool is_planar = rows_are_adjacent(problem.params);
+  Blocks blocks{shape, block_within(shape, is_planar ? kInputsPerTask : kInputsPerTask / shape.c), false};
+  if (!is_planar) blocks.size.c = shape.c;
+  cpu::run_job(context, cpu::isa_within(selected_bytes(problem)), DisjointJob{problem, blocks, is_planar},
+               Problem::volume(blocks.counts()), rough_cycles(problem));
+}
+
+Long shortest_phase(const Problem& problem) {
+  const Axis<Long> x = problem.params.x;
+  return lesser(x.outputs, x.length / x.stride);
+}
+
+bool phases_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  return rows_are_adjacent(p) && p.placement == kSliding && p.x.stride <= 2 && lanes_can_serve(problem) &&
+         shortest_phase(problem) * cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline) &&
+         scratch_bytes(phases_job(problem, 1, 1)) <= cpu::kTileBytes;
+}
+
+void run_phases(const Context& context, const Problem& problem) {
+  constexpr Long kInputsPerTask = 1 << 13;
+  const Five shape = problem.input_shape();
+  const Long rows = greater<Long>(kInputsPerTask / greater(shape.x, problem.params.x.outputs), 1);
+  const Long slices = lesser(shape.z, rows >= 16 ? greater<Long>(rows / shape.y, 4) : 1);
+  PhasesJob job = phases_job(problem, slices, lesser(shape.y, greater<Long>(rows / slices, 1)));
+  job.blocks.size.c = clamped<Long>(kInputsPerTask / pixels_of(shape), 1, shape.c);
+  cpu::run_job(context, cpu::isa_within(shortest_phase(problem) * cell_bytes(problem)), job,
+               Problem::volume(job.blocks.counts()), rough_cycles(problem), scratch_bytes(job));
+}
+
+// A place is read without regard to padding, so it has to be a real tap.
+bool winners_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  return problem.outputs() > 0 && (p.recorded == kIndices || every_window_has_input(p));
+}
+
+void run_winners(const Context& context, const Problem& given) {
+  const Problem problem = with_images_as_channels(given);
+  const Params& p = problem.params;
+  const Long cell = cell_bytes(problem);
+  const Five shape = problem.input_shape();
+  const bool is_planar = p.channels == 1 || p.input.c != 1;
+  // A block reads again the windows that it shares with the next, so it should be several windows long, unless they
+  // are too few to matter.
+  const Long window_rows = p.z.taps > 1 ? lesser(p.z.taps, shape.z) * shape.y : lesser(p.y.taps, shape.y);
+  const Long windows = p.x.outputs * (p.z.taps > 1 ? p.y.outputs : 1) * ceil_div(p.y.taps, p.y.stride);
+  const Long wanted = lesser(lesser(8 * window_rows * shape.x, 128 * windows), pixels_of(shape));
+  // With few outputs the work is mostly clearing, which is fastest in whole pixels.
+  const bool only_clears = problem.inputs() >= 16 * problem.outputs() && needs_no_tile(problem, p.channels);
+  const Long fitting = only_clears ? p.channels : greater<Long>(cpu::kTileBytes / cell / wanted / 32, 1) * 32;
+  const Long width = is_planar ? 1 : lesser(p.channels, fitting);
+  constexpr Long kFirstLevelBytes = 16 << 10;
+  const Long room = clamped(wanted * width * cell, kFirstLevelBytes, 2 * cpu::kTileBytes) / cell / width;
+  Blocks blocks{shape, block_within(shape, room), !is_planar};
+  if (!is_planar) blocks.size.c = width;
+  const double cycles = 0.25 * static_cast<double>(problem.inputs()) + 3 * static_cast<double>(problem.outputs());
+  const bool in_place = needs_no_tile(problem, width);
+  cpu::run_job(context, is_planar ? cpu::best_isa() : cpu::isa_within(width * cell),
+               WinnersJob{problem, blocks, width, in_place}, Problem::volume(blocks.counts()), cycles,
+               in_place ? 0 : pixels_of(blocks.size) * width * cell);
+}
+
+}  // namespace millpond::pool::tuned
