@@ -22,13 +22,14 @@ bool has_long_runs(const Problem& problem) {
 // Steps per output: a pass costs its taps and some three more, for each line that it has per line of outputs.
 bool shares_taps(const Problem& problem) {
   const Params& p = problem.params;
+  if (p.rank == 1) return p.input.c != 1;
   const auto lines = [](const Axis<Long>& axis) {
     return static_cast<double>(axis.length) / static_cast<double>(axis.outputs);
   };
   const auto steps = [](const Axis<Long>& axis) { return static_cast<double>(axis.taps) + 3; };
   const double passes = (steps(p.x) * lines(p.y) + steps(p.y)) * lines(p.z) + (p.rank > 2 ? steps(p.z) : 0);
   const double moves = p.input.c == 1 ? 3 * (1 + lines(p.x) * lines(p.y) * lines(p.z)) : 0;
-  return p.rank > 1 && passes + moves < static_cast<double>(kernel_volume(problem) + 3 * p.z.taps * p.y.taps);
+  return passes + moves < static_cast<double>(kernel_volume(problem) + 3 * p.z.taps * p.y.taps);
 }
 
 bool writes_vectors(const Problem& problem) { return !problem.writes_input_side() || problem.params.input.c == 1; }

@@ -15,9 +15,9 @@ constexpr Rule<Problem> rule(const char* kernel, bool (*wins)(const Problem&), c
           [](const Context& context, const Problem& problem) { tuned::run_lanes(context, problem, kLanes); }, reason};
 }
 
-// A position-sensitive bin lists its taps for itself alone. The portable backward pass is slower still.
+// A bin of ps_roi_align lists its taps for itself alone. The portable backward pass is slower still.
 bool repays_lists(const Problem& problem) {
-  return problem.backward || !is_position_sensitive(problem.params.method) || problem.params.channels > 2;
+  return problem.backward || problem.params.method != kPsAlign || problem.params.channels > 2;
 }
 
 constexpr auto kStaged = rule<Lanes::kStaged>("staged", tuned::repays_staging, "a tile holds vectors of channels");

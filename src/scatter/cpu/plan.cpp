@@ -114,8 +114,8 @@ bool table_applies(const Problem& problem) {
 bool table_needs_no_memory(const Problem& problem) { return cell_for(problem) == Cell::kOutput; }
 
 void run_table(const Context& context, const Problem& given) {
-  // A copy is worth its clearing and joining if it gets several members for each target. The cuts that share a table
-  // cannot show in a sum, so they may follow the number of threads.
+  // A copy is worth its clearing and joining if it gets several members for each target, or lets a second thread work.
+  // The cuts that share a table cannot show in a sum, so they may follow the number of threads.
   constexpr Long kMembersPerCell = 8;
   constexpr Long kLeastMembers = 1 << 14;
   constexpr Long kLeastColumns = 16;
@@ -131,8 +131,9 @@ void run_table(const Context& context, const Problem& given) {
                nullptr,
                TableJob::Phase::kClear};
   const Long apart = p.outer * job.before.length * greater<Long>(job.after.length / kLeastColumns, 1);
-  const Long copies =
-      lesser(lesser(p.entries / (kMembersPerCell * p.slots), members / kLeastMembers), cpu::kEnoughTasks / apart);
+  const Long repaid =
+      greater<Long>(p.entries / (kMembersPerCell * p.slots), apart == 1 && p.entries >= 3 * p.slots ? 2 : 1);
+  const Long copies = lesser(lesser(repaid, members / kLeastMembers), cpu::kEnoughTasks / apart);
   job.along.parts = clamped<Long>(copies, 1, job.along.length);
   const Long wanted = ceil_div(cpu::threads_for(cycles), p.outer * job.along.parts);
   job.before.parts = lesser(job.before.length, 8 * wanted);

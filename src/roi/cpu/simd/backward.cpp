@@ -74,6 +74,21 @@ void add_box(const Tasks& tasks, const Task& task, const Tile<W>& tile, Long num
   });
 }
 
+// For planes of ps_roi_pool, whose one bin is a rectangle of equal weights and needs no lists.
+template <class T, class W = Wide<T>>
+MP_FN void add_rectangle(const Tasks& tasks, const Task& task, const Tile<W>& tile, Long number,
+                         const BoxTaps<W>& taps) {
+  const Rectangle<W> bin(tasks, task, taps, number);
+  const T* gradient = static_cast<const T*>(tasks.problem->pooled) + bin.output;
+  for (Long lane = 0; lane < task.channels; ++lane, gradient += tasks.problem->params.c) {
+    const W share = load<1>(gradient) * bin.weight;
+    for (Long y = greater<Long>(bin.rows.begin, tile.rows.begin); y < lesser<Long>(bin.rows.end, tile.rows.end); ++y) {
+      W* cells = tile.cells + lane * tile.lane + (y - tile.rows.begin) * tile.y;
+      for (Long x = bin.columns.begin; x < bin.columns.end; ++x) cells[x] += share;
+    }
+  }
+}
+
 // For roi_pool, whose outputs each name their pixel.
 template <class T, class W = Wide<T>>
 void add_winners(const Tasks& tasks, const Task& task, const Tile<W> tile, Long number) {
@@ -128,6 +143,8 @@ void sum_band(const Tasks& tasks, const Task& task, char* scratch) {
       continue;
     if (tasks.problem->params.method == kPool) {
       add_winners<T>(tasks, task, tile, number);
+    } else if (tasks.problem->params.method == kPsPool && !has_vectors) {
+      add_rectangle<T>(tasks, task, tile, number, taps);
     } else {
       (has_vectors ? add_box<N, W> : add_box<1, W>)(tasks, task, tile, number, taps, reinterpret_cast<W*>(scratch));
     }

@@ -43,6 +43,23 @@ struct BoxTaps {
   }
 };
 
+// The task's bin of one box of ps_roi_pool.
+template <class Real>
+struct Rectangle {
+  Range<int> rows, columns;
+  Real weight;  // Of each pixel.
+  Long output;  // The offset of its first channel.
+
+  MP_FN Rectangle(const Tasks& tasks, const Task& task, const BoxTaps<Real>& taps, Long number) {
+    const Params& p = tasks.problem->params;
+    const Box<Real>& box = static_cast<const Box<Real>*>(tasks.boxes)[number];
+    rows = rounded_bin(kPsPool, box.y, taps.y.first_bin, tasks.map().height);
+    columns = rounded_bin(kPsPool, box.x, taps.x.first_bin, tasks.map().width);
+    weight = 1 / static_cast<Real>(greater<Long>(Long{rows.end - rows.begin} * (columns.end - columns.begin), 1));
+    output = number * p.k + task.first_channel * p.c + taps.y.first_bin * p.y + taps.x.first_bin * p.x;
+  }
+};
+
 // Some rows of the task's channels of the map.
 MP_FN simd::Block map_block(const Tasks& tasks, const Task& task, Range<Long> rows) {
   const Map& map = tasks.map();

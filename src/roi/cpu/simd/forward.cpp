@@ -18,6 +18,13 @@ struct Planes {
   Long y, x, lane;  // Strides.
 };
 
+// Positions in `order`.
+MP_FN Range<Long> boxes_of_part(const Tasks& tasks, const Task& task) {
+  const Range<Long> all = tasks.boxes_of(task.image);
+  const Long share = ceil_div(all.end - all.begin, tasks.parts);
+  return {all.begin + task.part * share, lesser(all.begin + (task.part + 1) * share, all.end)};
+}
+
 template <int U, int N, class T, class W = Wide<T>>
 void average_bins(const T* first, Long step, const BoxTaps<W> taps, W* results) {
   for (int i = 0; i < taps.y.bins; ++i) {
@@ -65,6 +72,28 @@ void largest_of_bins(const Planes<T> planes, int width, const BoxTaps<W> taps, W
   }
 }
 
+// For planes of ps_roi_pool, whose one bin is a rectangle of equal weights and needs no lists.
+template <class T>
+void average_rectangles(const Tasks& tasks, const Task& task, Planes<T> planes, char* scratch) {
+  using W = Wide<T>;
+  const BoxTaps<W> taps(tasks, task, scratch);
+  const Range<Long> boxes = boxes_of_part(tasks, task);
+  for (Long at = boxes.begin; at < boxes.end; ++at) {
+    const Rectangle<W> bin(tasks, task, taps, tasks.order[at]);
+    T* result = static_cast<T*>(tasks.problem->pooled) + bin.output;
+    for (Long lane = 0; lane < task.channels; ++lane, result += tasks.problem->params.c) {
+      W total = 0;
+      for (Long y = bin.rows.begin; y < bin.rows.end; ++y) {
+        const T* row = planes.first + lane * planes.lane + y * planes.y;
+        W sum = 0;
+        for (Long x = bin.columns.begin; x < bin.columns.end; ++x) sum += load<1>(row + x * planes.x);
+        total += sum;
+      }
+      store<1>(result, total * bin.weight);
+    }
+  }
+}
+
 // `planes` starts at the task's first channel, and has `lanes`, which is at least a vector.
 template <int N, class T>
 void pool_boxes(const Tasks& tasks, const Task& task, Planes<T> planes, Long lanes, char* scratch) {
@@ -74,9 +103,8 @@ void pool_boxes(const Tasks& tasks, const Task& task, Planes<T> planes, Long lan
   const BoxTaps<W> taps(tasks, task, scratch);
   W* results = take<W>(scratch, Long{taps.y.bins} * taps.x.bins * kGroup * N);
   auto* positions = reinterpret_cast<Rank<W>*>(scratch);
-  const Range<Long> all = tasks.boxes_of(task.image);
-  const Long share = ceil_div(all.end - all.begin, tasks.parts);
-  for (Long at = all.begin + task.part * share; at < lesser(all.begin + (task.part + 1) * share, all.end); ++at) {
+  const Range<Long> boxes = boxes_of_part(tasks, task);
+  for (Long at = boxes.begin; at < boxes.end; ++at) {
     const Long number = tasks.order[at];
     const Box<W>& box = static_cast<const Box<W>*>(tasks.boxes)[number];
     taps.y.list(p, box.y, tasks.map().height, planes.y);
@@ -108,10 +136,12 @@ void pool_task(const Tasks& tasks, const Task& task, char* scratch) {
   using W = Wide<T>;
   constexpr int N = kLanes<W>;
   const Map& map = tasks.map();
-  const Range<Long> boxes = tasks.boxes_of(task.image);
-  if (task.part >= boxes.end - boxes.begin) return;
+  const Range<Long> boxes = boxes_of_part(tasks, task);
+  if (boxes.begin >= boxes.end) return;
   const Block block = map_block(tasks, task, {0, map.height});
   const Planes<T> planes = {static_cast<const T*>(block.data) + block.offset, map.y, map.x, block.lanes.stride};
+  if (tasks.lanes == Lanes::kStrided && tasks.problem->params.method == kPsPool && task.channels < kGroup)
+    return average_rectangles(tasks, task, planes, scratch);
   if (tasks.lanes == Lanes::kStrided) return pool_boxes<1>(tasks, task, planes, task.channels, scratch);
   if (tasks.lanes == Lanes::kAdjacent) return pool_boxes<N>(tasks, task, planes, task.channels, scratch);
   const Long width = ceil_div<Long>(task.channels, N) * N;

@@ -7,12 +7,20 @@
 namespace millpond::simd {
 inline namespace MILLPOND_ISA {
 
-// For a stream whose next kCount elements are being used. A hint past the end of a buffer is harmless.
+enum class Cache { kSecond = 2, kFirst = 3 };
+
+// A hint past the end of a buffer is harmless.
+template <int kCount, Cache kCache = Cache::kSecond, class T>
+MP_FN void prefetch(const T* elements) {
+  for (int byte = 0; byte < kCount * int{sizeof(T)}; byte += cpu::kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const char*>(elements) + byte, 0, static_cast<int>(kCache));
+}
+
+// For a stream whose next kCount elements are being used.
 template <int kCount, class T>
 MP_FN void prefetch_after(const T* elements) {
-  constexpr int kAhead = 1536;
-  for (int byte = 0; byte < kCount * int{sizeof(T)}; byte += cpu::kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const char*>(elements) + kAhead + byte, 0, 2);
+  constexpr int kBytesAhead = 1536;
+  prefetch<kCount>(elements + kBytesAhead / sizeof(T));
 }
 
 // Calls `move(offset)` for whole lines' worth that cover `bytes`, which are at least one.

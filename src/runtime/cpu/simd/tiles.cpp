@@ -106,8 +106,9 @@ void move_row(T* tensor, Extent lanes, Extent pixels, Cell* tile, Long width) {
 
 template <bool kIn, class T, class Cell>
 void move_block(Block block, Cell* tile, Long width) {
-  merge_extents(block.z, block.y, block.x);
   T* first = static_cast<T*>(const_cast<void*>(block.data)) + block.offset;
+  if (width * block.z.length * block.y.length * block.x.length == 1) return move<kIn, 1>(first, tile);
+  merge_extents(block.z, block.y, block.x);
   for (Long z = 0; z < block.z.length; ++z) {
     for (Long y = 0; y < block.y.length; ++y, tile += block.x.length * width) {
       move_row<kIn>(first + z * block.z.stride + y * block.y.stride, block.lanes, block.x, tile, width);

@@ -2,6 +2,7 @@
 // Owner:      a task owns a stretch of the slots, or one chunk that lies within a single group.
 // Repeatable: the sort is stable, and each owner combines its members in sorted order.
 // Cost:       the sort, and then each row of src is read once, some rows after it was asked for.
+#include "runtime/cpu/simd/streams.h"
 #include "runtime/cpu/simd/tiles.h"
 #include "scatter/cpu/jobs.h"
 #include "scatter/cpu/simd/partials.h"
@@ -45,7 +46,11 @@ class Reducer {
     };
     // The last vector may overlap the one before, which an update in place will have written by then.
     const V last_self = load_self(p_.inner - N);
+    constexpr int kEntriesAhead = 4;
+    const Three ahead = {outer_, job_.keys[lesser(members.end + kEntriesAhead, p_.entries - 1)], 0};
     for_each_group<N>(p_.inner, [&](auto vectors, Long lane) MP_INLINED {
+      prefetch<vectors() * N>(job_.problem->input<T>(kSelf) + offset_of(ahead, p_.self) + lane);
+      prefetch<vectors() * N>(job_.problem->written<T>() + offset_of(ahead, p_.out) + lane);
       Lanes totals[vectors()];
       reduce_members(members, p_.levels, lane, totals);
 #pragma GCC unroll 4
@@ -73,9 +78,7 @@ class Reducer {
     const Long step = N > 1 ? N : p_.src.inner;
     const T* column = src_ + lane * p_.src.inner;
     for (Long at = positions.begin; at < positions.end; ++at) {
-      const T* ahead = column + job_.order[lesser(at + kRowsAhead, p_.entries - 1)] * p_.src.row;
-      for (int element = 0; element < U * N; element += cpu::kCacheLine / sizeof(T))
-        __builtin_prefetch(ahead + element);
+      prefetch<U * N, Cache::kFirst>(column + job_.order[lesser(at + kRowsAhead, p_.entries - 1)] * p_.src.row);
       const unsigned entry = job_.order[at];
       for (int u = 0; u < U; ++u)
         totals[u].add(Lanes::of(load<N>(column + entry * p_.src.row + u * step), entry, mirror_));
@@ -165,7 +168,7 @@ void keep_self(const Problem& problem, Long outer, Range<Long> slots) {
     const T* from = problem.input<T>(kSelf) + offset_of({outer, slots.begin + at, 0}, p.self);
     T* to = problem.written<T>() + offset_of({outer, slots.begin + at, 0}, p.out);
     if (p.self.inner == 1 && row.stride == 1) {
-      __builtin_memcpy(to, from, row.length * sizeof(T));
+      copy(from, to, row.length);
     } else {
       for (Long lane = 0; lane < row.length; ++lane) to[lane * row.stride] = from[lane * p.self.inner];
     }

@@ -22,16 +22,20 @@ struct Entries {
 template <int N, class T, class Write>
 MP_FN void for_each_vector(const Problem& problem, const Params& p, Entries entries, Write write) {
   constexpr int kRowsAhead = 8;
+  const T* result = problem.written<T>();
   if (N == 1 && p.inner == 1) {
-    for (Long at = 0; at < entries.count; ++at) write(entries[at], {entries.outer, entries.keys[at], 0});
-    return;
+    return while_fetching_keys(problem, entries.first, entries.count, [&](Long done, Long piece) MP_INLINED {
+      prefetch_after<kKeyPiece>(result + offset_of(entries[done], p.result));
+      for (Long at = done; at < done + piece; ++at) write(entries[at], {entries.outer, entries.keys[at], 0});
+    });
   }
   const T* gradients = problem.input<T>(kGradOut) + entries.outer * p.grad_out.outer;
   for (Long at = 0; at < entries.count; ++at) {
     const T* ahead = gradients + entries.keys[lesser(at + kRowsAhead, entries.count - 1)] * p.grad_out.row;
+    const T* written = result + offset_of(entries[at], p.result);
     for (Long next = 0; next < p.inner; next += N) {
       const Long lane = lesser(next, p.inner - N);
-      if (N > 1) __builtin_prefetch(ahead + lane);
+      if (N > 1) __builtin_prefetch(ahead + lane), prefetch_after<N>(written + lane);
       write({entries.outer, entries[at].row, lane}, {entries.outer, entries.keys[at], lane});
     }
   }
@@ -68,6 +72,7 @@ void spread(const Problem& problem, Entries entries) {
     }
     if (shares_ties(reduce)) {
       return for_each_vector<N, T>(problem, p, entries, [&](Three at, Three target) MP_INLINED {
+        if (N > 1) prefetch_after<N>(src + offset_of(at, p.src));
         const V best = read(out, target, p.out);
         const auto ties =
             bit_cast<Vec<int, N>>(load_bits<Vec<unsigned, N>>(tallies + record_position(kMax, &p, target)) >> 1);

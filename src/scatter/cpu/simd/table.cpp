@@ -54,6 +54,7 @@ struct ExtremeCell {
 // Calls `add(cell, member)` for each member of the task.
 template <class T, class Cell, class Add>
 MP_FN void add_members(const TableJob& job, Long task, Cell* cells, Three strides, Long copy_stride, Add add) {
+  constexpr int kLongRun = 12;  // Of equal keys: a cell that stays in a register then repays a mispredicted end.
   const Params& p = job.problem->params;
   const auto peel = [&](const TableJob::Cut& cut) {
     const Long number = task % cut.parts;
@@ -73,24 +74,30 @@ MP_FN void add_members(const TableJob& job, Long task, Cell* cells, Three stride
     for (Long first = entries.begin; first < entries.end; first += kKeyBlock) {
       const Long count = lesser(kKeyBlock, entries.end - first);
       if (!read_keys(*job.problem, job.faults, {first, first + count}, keys)) continue;
-      unsigned spread = 0;
-      for (Long at = 0; at < count; ++at) spread |= keys[at] ^ keys[0];
+      int changes = 0;
+      for (Long at = 1; at < count; ++at) changes += int{keys[at] != keys[at - 1]};
       for (Long lane = 0; lane < inner; ++lane) {
         const T* member = job.problem->input<T>(kSrc) + offset_of({task, first, lane}, src);
         const unsigned* key = keys;
         Cell* column = cells + lane * strides.inner;
-        if (spread == 0) {  // A lone cell stays in a register.
-          Cell cell = column[*key * strides.row];
-          for (Long at = 0; at < count; ++at) add(cell, load<1>(member + at * src.row));
-          column[*key * strides.row] = cell;
+        if (changes * kLongRun < count) {
+          while (key < keys + count) {
+            const unsigned slot = *key;
+            Cell cell = column[slot * strides.row];
+            for (; key < keys + count && *key == slot; ++key, member += src.row) add(cell, load<1>(member));
+            column[slot * strides.row] = cell;
+          }
           continue;
         }
-        update_in_batches(
-            count, [&]() MP_INLINED { return column + *key++ * strides.row; },
-            [&](Cell* cell) MP_INLINED {
-              add(*cell, load<1>(member));
-              member += src.row;
-            });
+        while_fetching_keys(*job.problem, first, count, [&](Long /*done*/, Long piece) MP_INLINED {
+          prefetch_after<kKeyPiece>(member);
+          update_in_batches(
+              piece, [&]() MP_INLINED { return column + *key++ * strides.row; },
+              [&](Cell* cell) MP_INLINED {
+                add(*cell, load<1>(member));
+                member += src.row;
+              });
+        });
       }
     }
   };
