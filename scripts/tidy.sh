@@ -13,5 +13,5 @@ find src python/binding tests -name '*.cpp' -not -path '*/libfuzzer/*' -print0 |
     --extra-arg=-Xclang --extra-arg=-analyzer-config --extra-arg=-Xclang --extra-arg=max-nodes=20000 \
     --extra-arg=-Wno-unknown-argument --extra-arg=-Wno-unused-command-line-argument \
     2> >(grep -v 'warnings\? generated' >&2)
-clang-tidy --quiet examples/cpp/pool_cpu.cpp tests/fuzz/libfuzzer/main.cpp -- -std=c++17 -Iinclude -Isrc \
+clang-tidy --quiet --checks="${2:-}" examples/cpp/pool_cpu.cpp tests/fuzz/libfuzzer/main.cpp -- -std=c++17 -Iinclude -Isrc \
   -DMILLPOND_FUZZ_FAMILY=fuzz_pool

@@ -23,6 +23,9 @@ bool has_long_runs(const Problem& problem) {
 bool shares_taps(const Problem& problem) {
   const Params& p = problem.params;
   if (p.rank == 1) return p.input.c != 1;
+  // A pixel of one vector is mostly loop overhead, which a pass across rows does not have.
+  const bool overlaps = p.placement == kSliding && p.x.taps > p.x.stride && p.y.taps > p.y.stride;
+  if (problem.writes_input_side() && overlaps && p.input.c == 1 && p.channels <= 16) return true;
   const auto lines = [](const Axis<Long>& axis) {
     return static_cast<double>(axis.length) / static_cast<double>(axis.outputs);
   };

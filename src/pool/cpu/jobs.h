@@ -35,6 +35,12 @@ MP_FN Neighbours neighbours_of_block(const Params& p, Five first, Five size) {
   return {{low.z.begin, high.z.end}, {low.y.begin, high.y.end}, {low.x.begin, high.x.end}};
 }
 
+// Short rows are staged whole, with the inputs that no window holds, so that they join into one long row.
+MP_FN bool reads_whole_rows(const Problem& problem, Long written) {
+  constexpr Long kShortRow = 64;
+  return !problem.writes_input_side() && problem.params.x.length <= kShortRow && written == problem.params.x.outputs;
+}
+
 // What one written coordinate reads along an axis.
 struct Span {
   Long offset;  // Of the first real tap.

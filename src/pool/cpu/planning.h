@@ -40,10 +40,12 @@ inline Problem with_images_as_channels(const Problem& problem) {
 }
 
 inline Five read_for(const Problem& problem, Five size) {
+  const bool is_whole = reads_whole_rows(problem, size.x);
   for (int axis = 0; axis < 3; ++axis) {
     size.*kSides[axis] = most_read(problem.params.placement, problem.params.*kAxes[axis], size.*kSides[axis],
                                    problem.writes_input_side());
   }
+  if (is_whole) size.x = problem.params.x.length;
   return size;
 }
 

@@ -157,7 +157,7 @@ __attribute__((noinline)) void pool_pixels(const Params& p, const Tables<Wide<T>
           repeat_pixel(result - back, result, size.c, buffers.writes_ahead);
           continue;
         }
-        for_each_group<N>(size.c, [&](auto vectors, Long lane) MP_INLINED {
+        cover_with_groups<N>(size.c, [&](auto vectors, Long lane) MP_INLINED {
           constexpr int U = vectors();
           if (buffers.writes_ahead) prefetch_after<U * N>(result + lane);
           Vec<W, N> values[U] = {};

@@ -100,6 +100,7 @@ struct Tables {
     const Five size = blocks.size_from(first);
     Five read = size;
     read.x = x.cover(problem, p.x, {first.x, first.x + size.x}, stride_of(&Five::x, read), 1);
+    if (reads_whole_rows(problem, size.x)) read.x = p.x.length;
     read.y = y.cover(problem, p.y, {first.y, first.y + size.y}, stride_of(&Five::y, read), row_unit);
     read.z = z.cover(problem, p.z, {first.z, first.z + size.z}, stride_of(&Five::z, read), slice_unit);
     return {first, size, {first.n, first.c, z.read.begin, y.read.begin, x.read.begin}, read};

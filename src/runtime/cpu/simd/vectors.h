@@ -285,6 +285,15 @@ MP_FN void for_each_group(Long count, Visit&& visit) {
   for (; first < count; first += N) visit(std::integral_constant<int, 1>{}, lesser(first, count - N));
 }
 
+// The same where a lane may be visited twice: one more group is faster than two lone vectors.
+template <int N, class Visit>
+MP_FN void cover_with_groups(Long count, Visit&& visit) {
+  Long first = 0;
+  for (; count >= kGroup * N && first + N < count; first += kGroup * N)
+    visit(std::integral_constant<int, kGroup>{}, lesser(first, count - kGroup * N));
+  for (; first < count; first += N) visit(std::integral_constant<int, 1>{}, lesser(first, count - N));
+}
+
 // As millpond::with_float_type, for a dtype that was checked.
 template <class Visit>
 MP_FN void with_float(DType dtype, Visit&& visit) {
