@@ -47,6 +47,15 @@ void pool(const std::string& name, DType dtype, bool channels_last) {
   count("max_pool_backward " + name, [&] { return max_pool_backward(context, y.view, places.view, windows, x.view); });
   count("avg_pool " + name, [&] { return avg_pool(context, x.view, windows, {}, y.view); });
   count("avg_pool_backward " + name, [&] { return avg_pool_backward(context, y.view, windows, {}, x.view); });
+  windows.kernel_size = {2};
+  windows.padding = {0};
+  count("disjoint max_pool_backward " + name,
+        [&] { return max_pool_backward(context, y.view, places.view, windows, x.view); });
+  windows.kernel_size = {9};
+  windows.stride = {1};
+  windows.padding = {4};
+  const Tensor same(x.view.shape, dtype, channels_last);
+  count("wide max_pool " + name, [&] { return max_pool(context, x.view, windows, same.view); });
   windows.rule = WindowRule::kAdaptive;
   windows.output_size = {1};
   const Tensor global({1, 32, 1, 1}, dtype, channels_last);

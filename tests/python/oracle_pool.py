@@ -41,10 +41,10 @@ def _planes(x, axes):
 
 def _spread(x, planes, positions, amounts):
     """Adds `amounts` at `positions`, both [planes, ...], except where those are -1."""
-    total = np.zeros((len(planes), planes.shape[1] + 1))
-    rows = np.arange(len(planes)).reshape(-1, *[1] * (positions.ndim - 1))
-    np.add.at(total, (rows, positions), amounts)
-    return total[:, :-1].reshape(x.shape)
+    count, pitch = len(planes), planes.shape[1] + 1
+    starts = (np.arange(count) * pitch + 1).reshape(-1, *[1] * (positions.ndim - 1))
+    cells, amounts = np.broadcast_arrays(starts + positions, amounts)
+    return np.bincount(cells.ravel(), amounts.ravel(), count * pitch).reshape(count, pitch)[:, 1:].reshape(x.shape)
 
 
 def max_pool(x, axes, lowest=-np.inf):
