@@ -49,6 +49,24 @@ void backwards(std::int64_t begin, std::int64_t end, std::int64_t /*grain*/,
   for (; end > begin; --end) body(end - 1, end, state);
 }
 
+TEST_F(Api, ChannelsLastPoolingNeedsNoWorkspace) {
+  const Dims shape = {1, 64, 40, 40};
+  Tensor<float> input = random_tensor<float>(shape, 1);
+  const auto pooled = [&](const Context& given) {
+    Tensor<float> output(shape);
+    const auto view = [&](Tensor<float>& tensor) {
+      return TensorView{tensor.values.data(), DType::kFloat32, shape, channels_last_strides(shape)};
+    };
+    PoolWindows windows;
+    windows.kernel_size = {9};
+    windows.stride = {1};
+    windows.padding = {4};
+    EXPECT_TRUE(max_pool(given, view(input), windows, view(output)).ok());
+    return output.values;
+  };
+  EXPECT_EQ(pooled(Context{}), pooled(context));
+}
+
 TEST_F(Api, ErrorsNameTheOperatorTheArgumentAndTheRule) {
   Tensor<float> input({1, 4, 4});
   Tensor<float> output({1, 2, 2}, 7);

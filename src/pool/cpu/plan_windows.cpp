@@ -151,6 +151,9 @@ bool separable_applies(const Problem& given) {
 }
 
 void run_separable(const Context& context, const Problem& given) {
+  // For a caller who lends no workspace, the other kernels need less of it, and mostly none.
+  if (!context.workspace && direct_applies(given)) return run_direct(context, given);
+  if (!context.workspace && staged_applies(given)) return run_staged(context, given);
   const Problem problem = with_images_as_channels(given);
   const Five size = separable_block(problem).value_or(Five{});
   const Five read = read_for(problem, size);
