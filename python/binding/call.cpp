@@ -96,7 +96,11 @@ void raise_unless_ok(const Status& status) {
 Call::Call(const Runtime& runtime, std::string operator_name) : runtime_(runtime), name_(std::move(operator_name)) {
   context_.operator_name = name_.c_str();
   context_.parallel_for = runtime.parallel_for;
-  context_.workspace = [this](std::size_t bytes) {
+  context_.workspace = [this](std::size_t bytes) -> void* {
+    // The framework's allocator is a call into Python, which a small problem would feel.
+    constexpr std::size_t kSmall = 64 << 10;
+    if (context_.device == DeviceType::kCpu && bytes <= kSmall)
+      return small_workspaces_.emplace_back(new char[bytes]).get();
     const nb::gil_scoped_acquire lock;
     const Allocated memory = allocate({static_cast<std::int64_t>(bytes)}, DType::kUInt8);
     kept_.push_back(memory.array);

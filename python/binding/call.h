@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -80,6 +81,7 @@ class Call {
   const char* first_name_ = nullptr;
   std::pair<int, int> device_;
   std::vector<nb::object> kept_;  // Workspace and DLPack capsules.
+  std::vector<std::unique_ptr<char[]>> small_workspaces_;
   nb::object metal_session_;
   MetalQueue metal_queue_;
 };
