@@ -17,6 +17,9 @@ target_include_directories(millpond
 find_package(Threads REQUIRED)
 target_link_libraries(millpond PRIVATE Threads::Threads)
 include(cmake/InstructionSets.cmake)
+# These only list launches, once for each dtype, and would take long to optimise further.
+file(GLOB metal_plans src/*/metal/*.cpp)
+set_source_files_properties(${metal_plans} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
 if(MILLPOND_CUDA)
   find_package(CUDAToolkit REQUIRED)

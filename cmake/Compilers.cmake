@@ -39,6 +39,8 @@ if(MILLPOND_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES ${capabilities} CACHE STRING "The GPUs to build for")
   endif()
   enable_language(CUDA)
+  # This level is for the host code, which only launches. A higher one makes the build a tenth longer.
+  string(REPLACE -O3 -O2 CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
 endif()
 
 # No multiply and add is fused unless the source says so: a box's geometry must come out the same in every kernel.

@@ -68,11 +68,20 @@ def divisors(axes, count_include_pad):
 
 def sum_pool(x, axes, scales=1):
     """Returns each window's sum times its scale, and the function from its gradient to the input's."""
-    planes, taps, shape = _planes(x, axes)
-    with np.errstate(invalid="ignore"):
-        sums = np.where(taps >= 0, planes[:, taps], 0).sum(2) * scales
+    sums, steps = x, []
+    for at, axis in enumerate(axes, -len(axes)):  # A window is a product of its axes, so they can take turns.
+        lines = np.moveaxis(sums, at, -1)
+        planes, taps, shape = _planes(lines, [axis])
+        with np.errstate(invalid="ignore"):
+            sums = np.moveaxis(np.where(taps >= 0, planes[:, taps], 0).sum(2).reshape(shape), -1, at)
+        steps.append((at, lines, planes, taps))
+    scales = np.reshape(scales, sums.shape[-len(axes) :]) if np.ndim(scales) else scales
 
     def pullback(grad):
-        return _spread(x, planes, taps[None], (grad.reshape(sums.shape) * scales)[..., None])
+        grad = grad.reshape(sums.shape) * scales
+        for at, lines, planes, taps in reversed(steps):
+            amounts = np.moveaxis(grad, at, -1).reshape(len(planes), len(taps), 1)
+            grad = np.moveaxis(_spread(lines, planes, taps[None], amounts), -1, at)
+        return grad
 
-    return sums.reshape(shape), pullback
+    return sums * scales, pullback

@@ -173,6 +173,25 @@ def test_many_long_rows_that_are_not_vectors(cuda, reduce):
     assert_close(torch.autograd.grad(y.sum(), src)[0], pullback(np.ones(y.shape))[1])
 
 
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 1027), (torch.float64, 531), (torch.int32, 515)], ids=str)
+def test_rows_longer_than_a_slab(device, reduce, dtype, width):
+    rng = np.random.default_rng(0)
+    sizes = [1, 16, 0, 17, 33, 2000]  # Around a batch of rows, and past a chunk.
+    index = torch.tensor(rng.permutation(np.repeat(range(len(sizes)), sizes)), device=device)[:, None].expand(-1, width)
+    problem = Problem((len(sizes), width), index.shape, 0, reduce, True, index)
+    base, src = (random_values(rng, each, dtype, "ties").to(device) for each in (problem.shape, index.shape))
+    if reduce == "prod":
+        src = 1 - 2 * (src < 0).to(dtype)
+    values, pullback = problem.expected(base, src)
+    with forcing("sorted"):
+        check_in_place(problem, base, src, values)
+        y = problem(base, src.requires_grad_(dtype.is_floating_point))
+    assert_close(y, values)
+    if dtype.is_floating_point:
+        assert_close(torch.autograd.grad(y.sum(), src)[0], pullback(np.ones(y.shape))[1])
+
+
 @pytest.mark.parametrize("width", [1, 8])
 def test_one_giant_group_goes_through_every_level(device, width):
     entries = 8 * 64**3 + 777

@@ -41,6 +41,25 @@ bool needs_no_tile(const Problem& problem, Long width) {
   return (width == 1 || width == p.channels) && (!overlaps || problem.dtype == wide_dtype(problem.dtype));
 }
 
+Long most_block_bytes(bool in_place) { return (in_place ? 4 : 2) * cpu::kTileBytes; }
+
+// Of the whole rows, or slices, that one window spans.
+Long pixels_under_window(const Params& p) {
+  const auto span = [](Axis<Long> axis) { return lesser((axis.taps - 1) * axis.dilation + 1, axis.length); };
+  return (p.z.taps > 1 ? span(p.z) * p.y.length : span(p.y)) * p.x.length;
+}
+
+// Whole pixels are written as one stream, but a block holds fewer of them, so more blocks read each output.
+bool prefers_whole_pixels(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool in_place = needs_no_tile(problem, p.channels);
+  const Long pixels = most_block_bytes(in_place) / cell_bytes(problem) / p.channels;
+  const Long inputs_per_output = problem.inputs() / problem.outputs();
+  if (pixels == 0) return false;
+  const Long reads = 1 + pixels_under_window(p) / pixels;
+  return inputs_per_output >= 8 * reads || (in_place && (reads == 1 || inputs_per_output >= 16));
+}
+
 // Margins stand for the windows that would lie before the first and after the last.
 PhasesJob phases_job(const Problem& problem, Long slices, Long rows) {
   const Axis<Long> x = problem.params.x;
@@ -112,19 +131,17 @@ void run_winners(const Context& context, const Problem& given) {
   const bool is_planar = p.channels == 1 || p.input.c != 1;
   // A block reads again the windows that it shares with the next, so it should be several windows long, unless they
   // are too few to matter.
-  const Long window_rows = p.z.taps > 1 ? lesser(p.z.taps, shape.z) * shape.y : lesser(p.y.taps, shape.y);
   const Long windows = p.x.outputs * (p.z.taps > 1 ? p.y.outputs : 1) * ceil_div(p.y.taps, p.y.stride);
-  const Long wanted = lesser(lesser(8 * window_rows * shape.x, 128 * windows), pixels_of(shape));
-  // With few outputs the work is mostly clearing, which is fastest in whole pixels.
-  const bool only_clears = problem.inputs() >= 16 * problem.outputs() && needs_no_tile(problem, p.channels);
-  const Long fitting = only_clears ? p.channels : greater<Long>(cpu::kTileBytes / cell / wanted / 32, 1) * 32;
+  const Long wanted = lesser(lesser(8 * pixels_under_window(p), 128 * windows), pixels_of(shape));
+  const Long fitting =
+      prefers_whole_pixels(problem) ? p.channels : greater<Long>(cpu::kTileBytes / cell / wanted / 32, 1) * 32;
   const Long width = is_planar ? 1 : lesser(p.channels, fitting);
+  const bool in_place = needs_no_tile(problem, width);
   constexpr Long kFirstLevelBytes = 16 << 10;
-  const Long room = clamped(wanted * width * cell, kFirstLevelBytes, 2 * cpu::kTileBytes) / cell / width;
+  const Long room = clamped(wanted * width * cell, kFirstLevelBytes, most_block_bytes(in_place)) / cell / width;
   Blocks blocks{shape, block_within(shape, room), !is_planar};
   if (!is_planar) blocks.size.c = width;
   const double cycles = 0.25 * static_cast<double>(problem.inputs()) + 3 * static_cast<double>(problem.outputs());
-  const bool in_place = needs_no_tile(problem, width);
   cpu::run_job(context, is_planar ? cpu::best_isa() : cpu::isa_within(width * cell),
                WinnersJob{problem, blocks, width, in_place}, Problem::volume(blocks.counts()), cycles,
                in_place ? 0 : pixels_of(blocks.size) * width * cell);

@@ -11,7 +11,7 @@ using namespace tuned;
 // A table costs a pass over all targets, and memory for each.
 bool fills_its_targets(const Problem& problem) {
   const Params& p = problem.params;
-  const bool is_narrow = p.inner < 8 || !rows_hold_vectors(problem);
+  const bool is_narrow = p.inner < 8 || !rows_are_adjacent(problem);
   return is_narrow && (p.slots <= 2 * p.entries || table_needs_no_memory(problem));
 }
 

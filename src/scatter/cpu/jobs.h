@@ -29,6 +29,7 @@ struct SortedJob {
   const unsigned* order;
   void* chunks;  // Three arrays of cells: values, tallies and factors.
   Long stretches;
+  Long batch;  // How many rows are read side by side; less than a chunk.
   bool has_vectors;
 
   template <cpu::Isa>
@@ -86,6 +87,6 @@ bool table_needs_no_memory(const Problem& problem);
 void run_table(const Context& context, const Problem& problem);
 bool spread_applies(const Problem& problem);
 void run_spread(const Context& context, const Problem& problem);
-bool rows_hold_vectors(const Problem& problem);
+bool rows_are_adjacent(const Problem& problem);
 
 }  // namespace millpond::scatter::tuned

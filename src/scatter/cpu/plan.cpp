@@ -6,11 +6,16 @@
 namespace millpond::scatter::tuned {
 namespace {
 
-// Narrow integers are rare, and would double the time to build.
+// Narrow integers are rare, and their vectors would double the time to build.
 bool has_vector_kernels(const Problem& problem) { return is_float(problem.dtype) || problem.dtype == DType::kInt64; }
 
 Long row_cell_bytes(const Problem& problem) {
   return problem.params.inner * static_cast<Long>(size_of(wide_dtype(problem.dtype)));
+}
+
+bool rows_hold_vectors(const Problem& problem) {
+  return rows_are_adjacent(problem) && row_cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline) &&
+         has_vector_kernels(problem);
 }
 
 cpu::Isa isa_for_rows(const Problem& problem) {
@@ -62,12 +67,9 @@ Long bytes_of(Cell cell, DType dtype) {
 
 }  // namespace
 
-bool rows_hold_vectors(const Problem& problem) {
+bool rows_are_adjacent(const Problem& problem) {
   const Params& p = problem.params;
-  const bool are_adjacent =
-      problem.operation == Operation::kReduce ? p.src.inner == 1 && p.out.inner == 1 : p.result.inner == 1;
-  return are_adjacent && row_cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline) &&
-         has_vector_kernels(problem);
+  return problem.operation == Operation::kReduce ? p.src.inner == 1 && p.out.inner == 1 : p.result.inner == 1;
 }
 
 void run_plan(const Context& context, const Problem& problem) {
@@ -75,16 +77,16 @@ void run_plan(const Context& context, const Problem& problem) {
   sort_entries(launcher, problem, carve_plan(launcher, problem));
 }
 
-bool sorted_applies(const Problem& problem) {
-  return has_vector_kernels(problem) && problem.params.options.reduce != kLogSumExp;
-}
+bool sorted_applies(const Problem& problem) { return problem.params.options.reduce != kLogSumExp; }
 
 void run_sorted(const Context& context, const Problem& given) {
   constexpr int kChunkBits = 8;
   cpu::Launcher launcher(context);
   const SortedEntries entries(given, kChunkBits);
+  const bool has_long_rows = given.params.inner * size_of(given.dtype) > 512;
+  const Long batch = has_long_rows ? 16 : (1 << kChunkBits) - 1;
   SortJob sort;
-  SortedJob job{nullptr, entries.params, nullptr, nullptr, nullptr, 1, rows_hold_vectors(given)};
+  SortedJob job{nullptr, entries.params, nullptr, nullptr, nullptr, 1, batch, rows_hold_vectors(given)};
   Params& p = job.params;
   const auto carve = [&](Carver& carver) {
     if (p.has_plan == 0) sort = carve_sort<cpu::Launcher>(carver, p.entries, p.slots);
@@ -154,7 +156,7 @@ void run_table(const Context& context, const Problem& given) {
     const auto cells = static_cast<double>(job.along.parts * targets);
     if (job.cell == Cell::kOutput) {
       fill_keys(launcher, problem, nullptr, nullptr);
-      SortedJob copy{&problem, p, nullptr, nullptr, nullptr, 1, false};
+      SortedJob copy{&problem, p, nullptr, nullptr, nullptr, 1, 1, false};
       copy.params.entries = 0;
       run_groups(context, problem, copy);
     } else {

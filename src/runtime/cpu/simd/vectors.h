@@ -308,6 +308,18 @@ MP_FN void with_float_or_int64(DType dtype, Visit&& visit) {
   dtype == DType::kInt64 ? visit(Long{}) : with_float(dtype, visit);
 }
 
+template <class Visit>
+MP_FN void with_any(DType dtype, Visit&& visit) {
+  switch (dtype) {
+    case DType::kBool: return visit(bool{});
+    case DType::kUInt8: return visit(Byte{});
+    case DType::kInt8: return visit(Int8{});
+    case DType::kInt16: return visit(short{});
+    case DType::kInt32: return visit(int{});
+    default: return with_float_or_int64(dtype, visit);
+  }
+}
+
 // Divides a thread's scratch memory.
 template <class T>
 MP_FN T* take(char*& scratch, Long count) {

@@ -26,15 +26,15 @@ class Reducer {
   void reduce_chunk(Long chunk) const {
     const Range<Long> members = chunk_members(job_.keys, &p_, chunk);
     if (members.begin == members.end) return;
-    for_each_group<N>(p_.inner, [&](auto vectors, Long lane) MP_INLINED {
-      Lanes totals[vectors()];
-      reduce_members(members, p_.level - 1, lane, totals);
-      W* cells = chunk_cells(p_.level, chunk, lane);
-      for (const Lanes& total : totals) {
+    Lanes totals[kSlab];
+    for_each_slab([&](Range<Long> slab) MP_INLINED {
+      reduce_slab(members, p_.level - 1, slab, totals);
+      for (Long next = slab.begin; next < slab.end; next += N) {
+        W* cells = chunk_cells(p_.level, chunk, lesser(next, slab.end - N));
+        const Lanes& total = totals[(next - slab.begin) / N];
         store_bits(cells, total.value);
         if (kHasTallies) store_bits(cells + p_.inner, total.tally);
         if (kReduce == kProd) store_bits(cells + 2 * p_.inner, total.factor);
-        cells += N;
       }
     });
   }
@@ -48,17 +48,27 @@ class Reducer {
     const V last_self = load_self(p_.inner - N);
     constexpr int kEntriesAhead = 4;
     const Three ahead = {outer_, job_.keys[lesser(members.end + kEntriesAhead, p_.entries - 1)], 0};
-    for_each_group<N>(p_.inner, [&](auto vectors, Long lane) MP_INLINED {
-      prefetch<vectors() * N>(job_.problem->input<T>(kSelf) + offset_of(ahead, p_.self) + lane);
-      prefetch<vectors() * N>(job_.problem->written<T>() + offset_of(ahead, p_.out) + lane);
-      Lanes totals[vectors()];
-      reduce_members(members, p_.levels, lane, totals);
+    const Long count = members.end - members.begin;
+    const bool is_one_batch = count <= job_.batch;
+    Lanes in_slab[kSlab];
+    for_each_slab([&](Range<Long> slab) MP_INLINED {
+      if (!is_one_batch) reduce_slab(members, p_.levels, slab, in_slab);
+      across(slab, [&](auto vectors, Long lane, Long number) MP_INLINED {
+        prefetch<vectors() * N>(job_.problem->input<T>(kSelf) + offset_of(ahead, p_.self) + lane);
+        prefetch<vectors() * N>(job_.problem->written<T>() + offset_of(ahead, p_.out) + lane);
+        Lanes totals[vectors()];
+        if (is_one_batch) {
+          for (Lanes& total : totals) total = Lanes::none();
+          add_rows(members, lane, totals);
+        } else {
+          move_totals<vectors()>(in_slab + number, totals);
+        }
 #pragma GCC unroll 4
-      for (const Lanes& total : totals) {
-        write({outer_, slot, lane}, total, members.end - members.begin,
-              lane == p_.inner - N ? last_self : load_self(lane));
-        lane += N;
-      }
+        for (const Lanes& total : totals) {
+          write({outer_, slot, lane}, total, count, lane == p_.inner - N ? last_self : load_self(lane));
+          lane += N;
+        }
+      });
     });
   }
 
@@ -66,6 +76,38 @@ class Reducer {
   using W = Wide<T>;
   using V = Vec<W, N>;
   using Lanes = Partials<kReduce, W, N>;
+  // A slab is a part of a row, in vectors, whose totals stay in the first-level cache.
+  static constexpr int kSlab = 4096 / sizeof(V);
+
+  template <class Visit>
+  MP_FN void for_each_slab(Visit visit) const {
+    for (Long first = 0; first < p_.inner; first += kSlab * N)
+      visit(Range<Long>{lesser(first, p_.inner - N), lesser(first + kSlab * N, p_.inner)});
+  }
+
+  // Calls `visit(vectors, first lane, number of its vector in the slab)`. Rows without vectors are short or rare, so
+  // groups of their lanes would only add code.
+  template <class Visit>
+  static MP_FN void across(Range<Long> slab, Visit visit) {
+    if constexpr (N > 1) {
+      for_each_group<N>(slab.end - slab.begin, [&](auto vectors, Long lane) MP_INLINED {
+        visit(vectors, slab.begin + lane, ceil_div<Long>(lane, N));
+      });
+    } else {
+      for (Long lane = slab.begin; lane < slab.end; ++lane)
+        visit(std::integral_constant<int, 1>{}, lane, lane - slab.begin);
+    }
+  }
+
+  template <int U>
+  static MP_FN void move_totals(const Lanes* from, Lanes* to) {
+#pragma GCC unroll 4
+    for (int u = 0; u < U; ++u) {
+      to[u].value = from[u].value;
+      if (kHasTallies) to[u].tally = from[u].tally;
+      if (kReduce == kProd) to[u].factor = from[u].factor;
+    }
+  }
 
   [[nodiscard]] MP_FN W* chunk_cells(int level, Long chunk, Long lane) const {
     return static_cast<W*>(job_.chunks) + 3 * chunk_position(&p_, first_chunk_at(&p_, level) + chunk, {outer_, 0, 0}) +
@@ -85,21 +127,33 @@ class Reducer {
     }
   }
 
-  template <int U>
-  MP_FN void reduce_members(Range<Long> members, int levels, Long lane, Lanes (&totals)[U]) const {
-    for (Lanes& total : totals) total = Lanes::none();
+  MP_FN void add_chunk(int level, Long chunk, Range<Long> slab, Lanes* total) const {
+    const W* row = chunk_cells(level, chunk, 0);
+    for (Long next = slab.begin; next < slab.end; next += N, ++total) {
+      const W* cells = row + lesser(next, slab.end - N);
+      total->add({load_bits<V>(cells), kReduce == kProd ? load_bits<V>(cells + 2 * p_.inner) : V{},
+                  kHasTallies ? load_bits<decltype(total->tally)>(cells + p_.inner) : decltype(total->tally){}});
+    }
+  }
+
+  // A batch of rows is read from end to end before the next, since memory is slow to give many rows a piece at a time.
+  __attribute__((noinline)) void reduce_slab(Range<Long> members, int levels, Range<Long> slab, Lanes* in_slab) const {
+    for (Long number = 0; number * N < slab.end - slab.begin; ++number) in_slab[number] = Lanes::none();
     for (Long at = members.begin; at < members.end;) {
       const Stretch stretch = next_stretch(unsigned(at), unsigned(members.end), levels, p_.chunk_bits);
-      if (stretch.level == 0) add_rows({at, at + stretch.count}, lane, totals);
-      for (unsigned chunk = 0; stretch.level > 0 && chunk < stretch.count; ++chunk) {
-        const W* cells = chunk_cells(stretch.level, stretch.first + chunk, lane);
-        for (Lanes& total : totals) {
-          total.add({load_bits<V>(cells), kReduce == kProd ? load_bits<V>(cells + 2 * p_.inner) : V{},
-                     kHasTallies ? load_bits<decltype(total.tally)>(cells + p_.inner) : decltype(total.tally){}});
-          cells += N;
-        }
+      if (stretch.level > 0) {
+        add_chunk(stretch.level, stretch.first, slab, in_slab);
+        at += Long{1} << (stretch.level * p_.chunk_bits);
+        continue;
       }
-      at += stretch.count << (stretch.level * p_.chunk_bits);
+      const Range<Long> batch = {at, at + lesser<Long>(stretch.count, job_.batch)};
+      across(slab, [&](auto vectors, Long lane, Long number) MP_INLINED {
+        Lanes totals[vectors()];
+        move_totals<vectors()>(in_slab + number, totals);
+        add_rows(batch, lane, totals);
+        move_totals<vectors()>(totals, in_slab + number);
+      });
+      at = batch.end;
     }
   }
 
@@ -108,10 +162,12 @@ class Reducer {
     const Problem& problem = *job_.problem;
     T* out = problem.written<T>() + offset_of(at, p_.out);
     const bool with_self = p_.options.include_self != 0;
-    if constexpr (kReduce == kSum && Scalar<T>::kIsFloat) {
-      V sum = total.value * as_wide(p_.options.alpha, W{});
-      if (with_self) sum = self + sum;
-      store<N>(out, p_.options.reduce == kMean ? sum / static_cast<W>(count + int{with_self}) : sum);
+    if constexpr (kReduce == kSum) {
+      if (!Scalar<T>::kIsFloat && p_.options.reduce == kMean) return write_by_lane(at, total, count, self);
+      V sum = Lanes::times(total.value, splat<N>(as_wide(p_.options.alpha, W{})));
+      if (with_self) sum = Lanes::plus(self, sum);
+      store<N>(out,
+               Scalar<T>::kIsFloat && p_.options.reduce == kMean ? sum / static_cast<W>(count + int{with_self}) : sum);
       if (p_.has_record != 0 && at.outer + at.inner == 0) problem.tallies[at.row] = static_cast<unsigned>(count);
     } else if constexpr (kReduce == kMax) {
       Lanes all = with_self ? Lanes::of(self, 0, mirror_) : Lanes::none();
@@ -227,9 +283,11 @@ void reduce_tasks(const SortedJob& job, Range<Long> tasks) {
 
 template <cpu::Isa>
 void SortedJob::run(Range<Long> tasks, char* /*scratch*/) const {
+  if (!has_vectors)
+    return with_any(problem->dtype, [&](auto element) { reduce_tasks<decltype(element), 1>(*this, tasks); });
   with_float_or_int64(problem->dtype, [&](auto element) {
     using T = decltype(element);
-    has_vectors ? reduce_tasks<T, kLanes<Wide<T>>>(*this, tasks) : reduce_tasks<T, 1>(*this, tasks);
+    reduce_tasks<T, kLanes<Wide<T>>>(*this, tasks);
   });
 }
 template void SortedJob::run<kIsa>(Range<Long>, char*) const;

@@ -207,14 +207,7 @@ void run_phase(const TableJob& job, Range<Long> tasks) {
 
 template <cpu::Isa>
 void TableJob::run(Range<Long> tasks, char* /*scratch*/) const {
-  switch (problem->dtype) {
-    case DType::kBool: return run_phase<bool>(*this, tasks);
-    case DType::kUInt8: return run_phase<Byte>(*this, tasks);
-    case DType::kInt8: return run_phase<Int8>(*this, tasks);
-    case DType::kInt16: return run_phase<short>(*this, tasks);
-    case DType::kInt32: return run_phase<int>(*this, tasks);
-    default: with_float_or_int64(problem->dtype, [&](auto element) { run_phase<decltype(element)>(*this, tasks); });
-  }
+  with_any(problem->dtype, [&](auto element) { run_phase<decltype(element)>(*this, tasks); });
 }
 template void TableJob::run<kIsa>(Range<Long>, char*) const;
 
