@@ -7,7 +7,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 with = python="$$($(PYTHON) scripts/environment.py $(1))" && \
 	export PATH="$$(dirname "$$python"):$$PATH" PYTHONPATH="$(CURDIR)/python" &&
 export MILLPOND_BUILD = $(BUILD)
-pytest = OMP_NUM_THREADS=2 "$$python" -m pytest -q -n $(JOBS) --maxprocesses 8
+# The workers share the cores, so threads that spin while they wait would slow the others.
+pytest = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive "$$python" -m pytest -q -n $(JOBS) --maxprocesses 8
 sources = $(shell find include src python/binding tests examples -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.metal' \))
 

@@ -29,16 +29,15 @@ struct AnyBackward : BodyOf<T, L> {
     const int top = site.y * R;
     const int bottom = min(top + R, layout.y.length) - 1;
     const Range<int> only = {0, 1};
-    const Range<int> depths = layout.z.length + layout.z.outputs > 2 ? outputs_near(placement, layout.z, site.z) : only;
-    const Range<int> rows =
-        layout.y.length + layout.y.outputs > 2
-            ? Range<int>{outputs_near(placement, layout.y, top).begin, outputs_near(placement, layout.y, bottom).end}
-            : only;
+    const Range<int> depths = has_extent(layout.z) ? outputs_near(placement, layout.z, site.z) : only;
+    const Range<int> rows = has_extent(layout.y) ? Range<int>{outputs_near(placement, layout.y, top).begin,
+                                                              outputs_near(placement, layout.y, bottom).end}
+                                                 : only;
     const Range<int> columns = outputs_near(placement, layout.x, site.x);
 
     Pack<Real, V> sums[R] = {};
     for (int z = depths.begin; z < depths.end; ++z) {
-      const Window<int> deep = window_at(layout.z.length + layout.z.outputs > 2 ? placement : kSliding, layout.z, z);
+      const Window<int> deep = window_at(has_extent(layout.z) ? placement : kSliding, layout.z, z);
       const int depth_tap = by_index ? 0 : tap_on(layout.z, deep, site.z);
       if (depth_tap < 0 || depth_tap >= deep.real.end) continue;
       for (int y = rows.begin; y < rows.end; ++y) {

@@ -37,6 +37,9 @@ __device__ inline Axis<int> undilated(Axis<int> axis) {
   return axis;
 }
 
+// An axis that the caller's tensors lack has one input and one output.
+__device__ inline bool has_extent(const Axis<int>& axis) { return axis.length + axis.outputs > 2; }
+
 struct Layout : Geometry {
   Strides input, output, positions;
   Long batch;

@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kRun = 4;
 
-// Odd pitches keep threads that walk different rows, or slices, in different banks.
 struct Passes {
   Tiles tiles;
   Axis<int> y, x;  // From the tensor that is read to the one that is written.
@@ -101,8 +100,6 @@ __global__ void __launch_bounds__(kTileThreads)
   }
 }
 
-Long slice_pitch(int rows, int columns) { return Long{rows} * (columns | 1) | 1; }
-
 template <class Reducer, class L>
 Passes plan_passes(const Problem& problem, const Layout& layout, Reducer*, L*) {
   Passes p{};
@@ -123,9 +120,9 @@ Passes plan_passes(const Problem& problem, const Layout& layout, Reducer*, L*) {
   p.lines = Divider(t.slices.divisor * t.rows);
   p.width = Divider(t.width);
   p.bands = Divider(ceil_div(t.height, kRun));
-  p.pitch = t.columns | 1;
+  p.pitch = row_pitch(t.columns);
   p.slice_pitch = slice_pitch(t.rows, t.columns);
-  p.line_pitch = t.width | 1;
+  p.line_pitch = row_pitch(t.width);
   p.line_slice_pitch = slice_pitch(t.rows, t.width);
   return p;
 }

@@ -100,8 +100,7 @@ __global__ void __launch_bounds__(kTileThreads)
 }
 
 Long slice_bytes(const Tiles& t) {
-  return (Long{t.height} * (t.columns | 1) | 1) * (sizeof(float) + 1) +
-         (Long{t.height} * (t.width | 1) | 1) * sizeof(float);
+  return slice_pitch(t.height, t.columns) * (sizeof(float) + 1) + slice_pitch(t.height, t.width) * sizeof(float);
 }
 
 Tiles tiles_for(const Layout& layout) {
@@ -128,10 +127,10 @@ void run_separable_max_backward(const Context& context, const Problem& problem) 
                     Divider(t.columns),
                     Divider(t.height),
                     Divider(t.width),
-                    t.columns | 1,
-                    t.height * (t.columns | 1) | 1,
-                    t.width | 1,
-                    t.height * (t.width | 1) | 1};
+                    row_pitch(t.columns),
+                    static_cast<int>(slice_pitch(t.height, t.columns)),
+                    row_pitch(t.width),
+                    static_cast<int>(slice_pitch(t.height, t.width))};
   const int threads = lesser(ceil_div(t.slices.divisor * t.columns, cuda::kWarp) * cuda::kWarp, kTileThreads);
   const std::size_t bytes = slice_bytes(t) * t.slices.divisor + sizeof(float4);
   with_short_float_type(problem.dtype, [&](auto element) {

@@ -50,8 +50,7 @@ struct SmallBackward : BodyOf<T, L> {
     constexpr int R = kRows;
     const LanePointers<const T, L> gradients(buffers.source, layout.output, lanes);
     const LanePointers<const Byte, L> places(buffers.places, layout.positions, lanes);
-    const Range<int> depths =
-        layout.z.length + layout.z.outputs > 2 ? outputs_near<int>(kSliding, layout.z, site.z) : Range<int>{0, 1};
+    const Range<int> depths = has_extent(layout.z) ? outputs_near<int>(kSliding, layout.z, site.z) : Range<int>{0, 1};
 
     Pack<float, V> patch[R][S] = {};
 #pragma unroll 1

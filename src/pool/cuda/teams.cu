@@ -1,8 +1,7 @@
 // Large windows, forward.
-// Owner:      a team of threads shares one output's window, for its lanes; a huge window is cut into parts, one team
-// each. Repeatable: member m takes taps m, m + size, ...; members and parts are then combined in order. The sizes
-// depend
-//             on the shape alone.
+// Owner:      a team of threads shares one output's window, for its lanes; a huge window has a team for each part.
+// Repeatable: member m takes taps m, m + size, ...; members and parts are then combined in order. The sizes depend on
+//             the shape alone.
 // Cost:       each element is read once per window that holds it.
 #include "core/workspace.h"
 #include "pool/cuda/kernels.cuh"

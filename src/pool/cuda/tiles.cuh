@@ -14,6 +14,10 @@ struct Tiles {
   Long blocks;
 };
 
+// Odd pitches keep threads that walk different rows, or slices, in different banks.
+inline int row_pitch(int columns) { return columns | 1; }
+inline Long slice_pitch(int rows, int columns) { return Long{rows} * row_pitch(columns) | 1; }
+
 // `written` and `read` are (rows, columns) of the two tensors. `bytes(tiles)` is the shared memory for one slice.
 // Returns no blocks if even a small tile does not fit.
 template <class Bytes>

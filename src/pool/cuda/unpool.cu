@@ -1,7 +1,7 @@
 // Max unpooling without a sort.
 // Owner:      a thread owns one unpooled element.
-// Repeatable: pooled elements first claim their targets with an atomic maximum of their number, whose order cannot
-// show.
+// Repeatable: pooled elements first claim their targets with an atomic maximum of their number, in any order.
+// Cost:       four bytes of workspace for each unpooled element, cleared first.
 #include "core/dtype.h"
 #include "pool/cuda/kernels.cuh"
 #include "pool/portable/unpool.h"

@@ -273,13 +273,15 @@ template <class T, bool kIsVector>
 void launch_pooling(const Context& context, const Problem& problem, const Params& p, const Tensors<T>& tensors) {
   constexpr int V = kIsVector ? cuda::kVectorLength<T> : kStridedLanes;
   constexpr Long kItemsPerBlock = 1600;
+  constexpr Long kBusyBlocks = 1024;
+  constexpr Long kWantedTurnBytes = 26000;
   const Long bins = problem.bins();
   const Long all_groups = ceil_div<Long>(p.channels, V);
   const Long room = kIsVector ? (cuda::kSharedBytes - list_bytes(problem)) / turn_bytes(problem) : all_groups;
   const Long per_line = kIsVector ? lesser(lesser<Long>(kVectorsPerLine, all_groups), room) : 1;
   // Slabs are wide enough to repay the lists, unless there are too few boxes to fill the GPU.
-  const Long wanted = lesser(lesser(kItemsPerBlock / bins, all_groups * p.boxes / 1024),
-                             kIsVector ? 26000 / turn_bytes(problem) : room);
+  const Long wanted = lesser(lesser(kItemsPerBlock / bins, all_groups * p.boxes / kBusyBlocks),
+                             kIsVector ? kWantedTurnBytes / turn_bytes(problem) : room);
   const Long groups = clamped(wanted / per_line * per_line, per_line, lesser(all_groups, room));
   const Slabs slabs{cuda::Divider(ceil_div(all_groups, groups)),
                     cuda::Divider(per_line),

@@ -182,7 +182,7 @@ void launch(const Context& context, const Problem& problem) {
   int channels = 1;
   while (channels < 16 && 2 * channels * plane_bytes <= kPlanesBytes) channels *= 2;
   const Long slabs = ceil_div<Long>(problem.map_channels(), channels);
-  const Long parts = parts_for(p, p.images * slabs, 1024, 2 * kThreads / channels);
+  const Long parts = parts_for(p, p.images * slabs, /*wanted_blocks=*/1024, /*least_boxes=*/2 * kThreads / channels);
   using cuda::Divider;
   const Planes<T> planes{typed<T>(problem.maps[0]),
                          typed<T>(problem.pooled),

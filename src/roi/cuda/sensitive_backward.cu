@@ -1,7 +1,7 @@
 // The gradient of the position-sensitive operators. Each bin has a map of its own, on which a box is that bin alone.
-// Owner:      a block owns a tile of one bin's map, 32 pixels wide; a thread owns a few channels of a few of its
-// pixels. Repeatable: a pixel adds the boxes that weigh on it in row order. Cost:       most pixels have few such boxes
-// or none, so this is mainly the writing of the map.
+// Owner:      a block owns a tile of one bin's map, 32 pixels wide; a thread owns a few channels of a few pixels.
+// Repeatable: a pixel adds the boxes that weigh on it in row order.
+// Cost:       most pixels have few such boxes or none, so this is mainly the writing of the map.
 #include "roi/cuda/repack.cuh"
 #include "roi/cuda/visitors.cuh"
 
@@ -177,7 +177,7 @@ void launch(const Context& context, const Problem& problem) {
   maps.bins_y = Divider(p.bins_y);
   maps.slabs = Divider(ceil_div<Long>(p.channels, kChannels));
   const Long blocks = p.images * problem.bins() * maps.slabs.divisor * maps.down.divisor * maps.across.divisor;
-  const Long parts = parts_for(p, blocks, 768, 128);
+  const Long parts = parts_for(p, blocks, /*wanted_blocks=*/768, /*least_boxes=*/128);
   // A bin's channels lie a box's bins apart, and fetching a sector for each costs more than a copy of many.
   const bool copies = p.channels >= 8 && problem.outputs() > 1 << 20;
   const Long padded = padded_channels<T>(p.channels);

@@ -289,7 +289,7 @@ void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   Tiling<T> tiling{};
   const Long blocks = lay_out(problem, tiling);
-  const Long parts = parts_for(p, blocks, 768, ceil_div<Long>(512, problem.bins()));
+  const Long parts = parts_for(p, blocks, /*wanted_blocks=*/768, /*least_boxes=*/ceil_div<Long>(512, problem.bins()));
   tiling.partial = PartialMaps(problem, tiling.padded);
   T* gradients = nullptr;
   tiling.groups = make_groups<T>(context, problem, parts, [&](Carver& carver) {

@@ -34,7 +34,7 @@ struct Sorted {
 
 constexpr bool uses_factor(int reduce) { return reduce == kProd || reduce == kLogSumExp; }
 
-template <class T, int V, bool kAdjacent, int kReduce, bool kRecords>
+template <class T, int V, bool kAdjacent, int kReduce>
 __device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane, Columns<V, kAdjacent> columns,
                             Stretch stretch, Partial<Wide<T>> (&total)[V]) {
   constexpr int kRowsInFlight = kReduce == kAnyReduction ? 2 : kAdjacent ? 8 : 4;
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads)
   for (unsigned begin = end - count; begin < end;) {
     const Stretch stretch = next_stretch(begin, end, p.level == 0 ? p.levels : p.level - 1, kChunkBits);
     if (stretch.level == 0) {
-      add_members<T, V, kAdjacent, kReduce, kRecords>(p, sorted, at, columns, stretch, total);
+      add_members<T, V, kAdjacent, kReduce>(p, sorted, at, columns, stretch, total);
     } else {
       add_chunks<T, V, kAdjacent, kReduce, kRecords>(p, sorted, at, columns, stretch, total);
     }
