@@ -67,13 +67,7 @@ MP_FN void reduce_line(const Spans<W>& axis, Long written, Long inner, Tile<W> f
 template <class W>
 class Passes {
  public:
-  Passes(const SeparableJob& job, char* scratch) {
-    const Long cells = job.tile_pixels * job.blocks.size.c;
-    for (Tile<W>* tile : {&tile_, &spare_}) {
-      tile->values = take<W>(scratch, cells);
-      tile->numbers = take<Rank<W>>(scratch, job.problem.params.recorded == kNoPositions ? 0 : cells);
-    }
-  }
+  Passes(const SeparableJob& job, char* scratch) : tile_(take_tile(job, scratch)), spare_(take_tile(job, scratch)) {}
 
   void start(Five size) { size_ = size; }
   [[nodiscard]] Tile<W> tile() const { return tile_; }
@@ -98,6 +92,11 @@ class Passes {
   }
 
  private:
+  static Tile<W> take_tile(const SeparableJob& job, char*& scratch) {
+    const Long cells = job.tile_pixels * job.blocks.size.c;
+    return {take<W>(scratch, cells), take<Rank<W>>(scratch, job.problem.params.recorded == kNoPositions ? 0 : cells)};
+  }
+
   Tile<W> tile_, spare_;
   Five size_{};
 };
