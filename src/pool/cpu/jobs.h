@@ -54,7 +54,7 @@ struct LanesJob {
   Blocks blocks;
   Five most_read;  // By one block.
   bool is_staged;
-  bool reads_ahead;
+  Long bytes_ahead;  // From a tap to the memory that is fetched meanwhile, or 0 for no hints.
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;

@@ -93,6 +93,21 @@ std::optional<Five> separable_block(const Problem& problem) {
   return tiled_block(problem, separable_pixels, 2 * cpu::kTileBytes);
 }
 
+// Small windows read their rows as streams. A large one is walked once for each group of channels, so there the hints
+// follow the walk: down the window, or along it if it is flat.
+Long bytes_ahead(const Problem& problem) {
+  constexpr Long kTapsAhead = 16;
+  const Params& p = problem.params;
+  // Hints would only add work where windows mostly read what their neighbours have.
+  if (problem.writes_input_side() || all_taps(problem) > 4 * static_cast<double>(problem.inputs())) return 0;
+  const Long across = shortest_window(p.placement, p.x);
+  const Long down = shortest_window(p.placement, p.y);
+  const auto element = static_cast<Long>(size_of(problem.dtype));
+  if (across * down < 2 * kTapsAhead || kTapsAhead * p.channels * element <= cpu::kBytesAhead) return cpu::kBytesAhead;
+  return element *
+         (down > 2 ? ceil_div(kTapsAhead, across) * p.y.dilation * p.input.y : kTapsAhead * p.x.dilation * p.input.x);
+}
+
 }  // namespace
 
 bool direct_applies(const Problem& problem) {
@@ -126,9 +141,7 @@ void run_direct(const Context& context, const Problem& problem) {
   const Long cuts = ceil_div<Long>(cpu::threads_for(rough_cycles(problem)) * 2 - 1, Problem::volume(blocks.counts()));
   const Long channels = ceil_div(shape.c, cuts * cpu::kGroup * lanes) * cpu::kGroup * lanes;
   if (shape.c % channels == 0 || shape.c % channels >= lanes) blocks.size.c = channels;
-  // Hints would only add work where windows mostly read what their neighbours have.
-  const bool reads_ahead = all_taps(problem) <= 4 * static_cast<double>(problem.inputs());
-  run_blocks(context, LanesJob{problem, blocks, read_for(problem, blocks.size), false, reads_ahead}, 0);
+  run_blocks(context, LanesJob{problem, blocks, read_for(problem, blocks.size), false, bytes_ahead(problem)}, 0);
 }
 
 bool staged_applies(const Problem& given) {
@@ -140,7 +153,7 @@ void run_staged(const Context& context, const Problem& given) {
   const Problem problem = with_images_as_channels(given);
   const Five size = staged_block(problem).value_or(Five{});
   const Five read = read_for(problem, size);
-  run_blocks(context, LanesJob{problem, {written_shape(problem), size, false}, read, true, false},
+  run_blocks(context, LanesJob{problem, {written_shape(problem), size, false}, read, true, 0},
              staged_pixels(problem, size, read));
 }
 

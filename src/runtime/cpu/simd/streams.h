@@ -19,8 +19,7 @@ MP_FN void prefetch(const T* elements) {
 // For a stream whose next kCount elements are being used.
 template <int kCount, class T>
 MP_FN void prefetch_after(const T* elements) {
-  constexpr int kBytesAhead = 1536;
-  prefetch<kCount>(elements + kBytesAhead / sizeof(T));
+  prefetch<kCount>(elements + cpu::kBytesAhead / sizeof(T));
 }
 
 // Calls `move(offset)` for whole lines' worth that cover `bytes`, which are at least one.
