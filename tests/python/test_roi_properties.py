@@ -132,6 +132,22 @@ def test_thousands_of_boxes_on_a_small_map(device, method, channels, count):
     assert_close(torch.autograd.grad(y, x, grad)[0], pullback(totals), scale=4 + pullback(abs(totals)).max())
 
 
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
+@pytest.mark.parametrize("method", UPRIGHT[2:])
+@pytest.mark.parametrize(("channels", "sides"), [(19, (13, 9)), (16, (52, 53))])
+def test_channels_last_bins_share_a_tile(target, method, channels, sides):
+    """With the widest vectors, the larger map takes two tiles: one of 25 bins and one of 24."""
+    rng = np.random.default_rng(channels)
+    x = random_values(rng, (2, channels * 49, *sides), pick(rng, target.floats))
+    x, boxes = x.contiguous(memory_format=torch.channels_last), draw_boxes(rng, 5, 2, sides)
+    rows = torch.tensor(boxes, dtype=torch.promote_types(x.dtype, torch.float32))
+    with forcing("staged") as forced:
+        y = getattr(millpond, method)(x, rows, 7)
+        forced.note()
+    assert forced.calls == 1
+    assert_close(y, oracle.pool_boxes(method, array(x), boxes, (7, 7), 1)[0], scale=4)
+
+
 @pytest.mark.parametrize("method", ["roi_align", "ps_roi_align", "ps_roi_pool", "rotated", "3d"])
 def test_backward_is_the_transpose_of_forward(device, method, seeds):
     """For any corners at all, including those where rounding decides."""

@@ -14,9 +14,9 @@ enum class Lanes {
 };
 
 // A task is one part of one slab of channels of one image. For a position-sensitive operator each bin has a map of its
-// own, on which the box is that bin alone.
+// own, on which the box is that bin alone; a task has `maps` of them, from that of `own_bin` on.
 struct Task {
-  Long image, own_bin, first_channel, channels, part;
+  Long image, own_bin, maps, first_channel, channels, part;
 };
 
 struct Tasks {
@@ -29,6 +29,7 @@ struct Tasks {
   Long slab;       // Channels.
   Long parts;      // Of an image's boxes going forward, and of its rows going backward.
   Long most_taps;  // Of a box along one axis.
+  Long maps = 1;   // Of bins. More share a tile going forward, if they lie in the same cache lines.
 
   [[nodiscard]] MP_FN const Map& map() const { return problem->params.maps[level]; }
   [[nodiscard]] MP_FN Long maps_per_image() const {
@@ -38,14 +39,16 @@ struct Tasks {
     // Adjacent lanes are never padded, so the last slab takes those that would not fill one of their own.
     return lanes == Lanes::kAdjacent ? problem->params.channels / slab : ceil_div(problem->params.channels, slab);
   }
-  [[nodiscard]] MP_FN Long count() const { return problem->params.images * slabs() * maps_per_image() * parts; }
+  [[nodiscard]] MP_FN Long map_groups() const { return ceil_div(maps_per_image(), maps); }
+  [[nodiscard]] MP_FN Long count() const { return problem->params.images * slabs() * map_groups() * parts; }
   [[nodiscard]] MP_FN Long band_rows() const { return ceil_div<Long>(map().height, parts); }
 
   [[nodiscard]] MP_FN Task at(Long number) const {
-    const Long rest = number / parts / maps_per_image();
+    const Long rest = number / parts / map_groups();
+    const Long own_bin = number / parts % map_groups() * maps;
     const Long first_channel = rest % slabs() * slab;
     const Long channels = rest % slabs() == slabs() - 1 ? problem->params.channels - first_channel : slab;
-    return {rest / slabs(), number / parts % maps_per_image(), first_channel, channels, number % parts};
+    return {rest / slabs(), own_bin, lesser(maps, maps_per_image() - own_bin), first_channel, channels, number % parts};
   }
 
   // Positions in `order`.

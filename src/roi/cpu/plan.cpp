@@ -64,7 +64,12 @@ Plan plan_level(const Problem& problem, int level, Lanes lanes, Long threads) {
     tasks.parts = ceil_div<Long>(map.height, tasks.band_rows());
     tile_pixels = tasks.band_rows() * map.width;
   } else if (lanes == Lanes::kStaged) {
-    tile_pixels = problem.pixels(level);
+    // Channels-last bins are turned into a tile by the vector. One at a time, each would read all of the map's lines.
+    if (map.c == 1 && tasks.maps_per_image() >= vector) {
+      tasks.maps = kMostTileBytes / (problem.pixels(level) * vector * cell);
+      tasks.maps = ceil_div(tasks.maps_per_image(), tasks.map_groups());
+    }
+    tile_pixels = problem.pixels(level) * tasks.maps;
     if (group * tile_pixels * cell > kMostTileBytes / 4) tasks.slab = vector;
     tasks.slab = lesser(tasks.slab, ceil_div(p.channels, vector) * vector);
     tasks.parts = ceil_div(threads, tasks.count());

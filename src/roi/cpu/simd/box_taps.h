@@ -60,7 +60,7 @@ struct Rectangle {
   }
 };
 
-// Some rows of the task's channels of the map.
+// Some rows of the task's channels of its maps, which are the innermost axis.
 MP_FN simd::Block map_block(const Tasks& tasks, const Task& task, Range<Long> rows) {
   const Map& map = tasks.map();
   const Long channel = task.first_channel * tasks.maps_per_image() + task.own_bin;
@@ -68,9 +68,9 @@ MP_FN simd::Block map_block(const Tasks& tasks, const Task& task, Range<Long> ro
           tasks.problem->dtype,
           task.image * map.n + channel * map.c + rows.begin * map.y,
           {task.channels, tasks.maps_per_image() * map.c},
-          {1, 0},
           {rows.end - rows.begin, map.y},
-          {map.width, map.x}};
+          {map.width, map.x},
+          {task.maps, map.c}};
 }
 
 // Some rows of bins, for some channels of one box's output or its gradient.

@@ -145,9 +145,11 @@ void pool_task(const Tasks& tasks, const Task& task, char* scratch) {
   if (tasks.lanes == Lanes::kStrided) return pool_boxes<1>(tasks, task, planes, task.channels, scratch);
   if (tasks.lanes == Lanes::kAdjacent) return pool_boxes<N>(tasks, task, planes, task.channels, scratch);
   const Long width = ceil_div<Long>(task.channels, N) * N;
-  W* tile = take<W>(scratch, Long{map.height} * map.width * width);
+  const Long pixel = task.maps * width;
+  W* tile = take<W>(scratch, Long{map.height} * map.width * pixel);
   load_tile(block, tile, width);
-  pool_boxes<N, W>(tasks, task, {tile, map.width * width, width, 1}, width, scratch);
+  for (Task one = task; one.own_bin < task.own_bin + task.maps; ++one.own_bin, tile += width)
+    pool_boxes<N, W>(tasks, one, {tile, map.width * pixel, pixel, 1}, width, scratch);
 }
 
 }  // namespace
