@@ -25,7 +25,7 @@ import millpond
 
 KERNELS = {
     "cpu": ["portable"],
-    **{name: ["direct", "staged", "separable", "runs"] for name in INSTRUCTION_SETS},
+    **{name: ["direct", "strips", "staged", "separable", "runs"] for name in INSTRUCTION_SETS},
     "metal": [""],
     "cuda": ["portable", "small", "small_staged", "lines", "separable", "teams", "any", "any_staged"],
 }
@@ -71,6 +71,8 @@ def draw_axes(rng, rank, style):
 def draw_problem(rng, kernel, device=None):
     if (device, kernel) == ("cpu", "phases"):  # CUDA's kernel of that name suits other problems.
         return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "small", "undilated"]))
+    if kernel == "strips":
+        return draw_problem_in_style(rng, kernel, pick(rng, ["any", "teams"]))
     if kernel in ("direct", "staged", "winners") or (device, kernel) == ("cpu", "separable"):
         return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "any", "small", "separable"]), vectors=True)
     style = (kernel or "any").removesuffix("_staged").replace("lines", "separable").replace("runs", "teams")
@@ -81,7 +83,9 @@ def draw_problem_in_style(rng, kernel, style, vectors=False):
     rank = 1 if kernel == "lines" else int(rng.integers(2 if style == "small" else 1, 4))
     leading = (*pick(rng, [(), (1,), (2,), (3,)]), pick(rng, [1, 3, 5, 8, 8, 16, 19, 24]))
     drawn = draw_axes(rng, rank, style)
-    if vectors and rng.random() < 0.4:  # Around a vector, and a group of four.
+    if kernel == "strips":  # The wider a pixel, the shorter a strip.
+        leading = (1, pick(rng, [4, 9, 17, 31, 65, 83, 150] if rank < 3 else [5, 19]))
+    elif vectors and rng.random() < 0.4:  # Around a vector, and a group of four.
         leading = (*leading[:-1], pick(rng, [4, 7, 9, 15, 17, 31, 33, 64, 65, 83]))
     elif kernel == "runs":
         drawn[-1] = (drawn[-1][0] + pick(rng, [0, 0, 1, 15]), *drawn[-1][1:])
@@ -251,7 +255,7 @@ def test_unpool_keeps_the_last_duplicate(target, kernel, seeds):
         assert_close(torch.autograd.grad(y, x, grad)[0], wanted.reshape(shape))
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 700, 701), (1, 3, 512, 512), (2, 8, 300, 300)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 700, 701), (1, 3, 512, 512), (2, 8, 300, 300), (1, 37, 200, 201)], ids=str)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
 def test_huge_windows(device, shape, layout):
     """A GPU cuts these among several blocks."""

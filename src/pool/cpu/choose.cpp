@@ -1,6 +1,6 @@
 // Which pooling kernel runs on the CPU. First match wins.
 #include "core/choice.h"
-#include "pool/cpu/jobs.h"
+#include "pool/cpu/planning.h"
 #include "pool/launches.h"
 #include "runtime/cpu/launcher.h"
 
@@ -35,6 +35,13 @@ bool shares_taps(const Problem& problem) {
   return passes + moves < static_cast<double>(kernel_volume(problem) + 3 * p.z.taps * p.y.taps);
 }
 
+// The direct kernel reads a window once for each group of channels, which is slow if it lies in many pages.
+bool spans_many_pages(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool has_long_rows = pixel_bytes(problem) >= 1024 ? p.x.taps >= 4 : p.x.taps >= 16 && p.channels >= 32;
+  return has_long_rows && kernel_volume(problem) >= 32 && reads_little_twice(problem);
+}
+
 bool writes_vectors(const Problem& problem) { return !problem.writes_input_side() || problem.params.input.c == 1; }
 
 Long lanes_within(Long adjacent) { return cpu::vector_bytes(cpu::isa_within(4 * adjacent)) / 4; }
@@ -56,6 +63,7 @@ constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cp
 constexpr Rule<Problem> kWindows[] = {
     {"runs", runs_applies, has_long_runs, run_runs, "vectors lie along a window's rows"},
     {"separable", separable_applies, shares_taps, run_separable, "overlapping windows share their rows' results"},
+    {"strips", strips_applies, spans_many_pages, run_strips, "a large window is read in the order of memory"},
     {"direct", direct_applies, writes_vectors, run_direct, "vectors lie along the channels"},
     {"staged", staged_applies, always, run_staged, "a tile turns planes into vectors of channels"},
     kPortable,

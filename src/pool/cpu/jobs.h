@@ -54,7 +54,16 @@ struct LanesJob {
   Blocks blocks;
   Five most_read;  // By one block.
   bool is_staged;
-  Long bytes_ahead;  // From a tap to the memory that is fetched meanwhile, or 0 for no hints.
+  bool reads_ahead;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+struct StripsJob {
+  Problem problem;
+  Blocks blocks;
+  int longest_strip;
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
@@ -110,6 +119,8 @@ struct WinnersJob {
 // plan_windows.cpp
 bool direct_applies(const Problem& problem);
 void run_direct(const Context& context, const Problem& problem);
+bool strips_applies(const Problem& problem);
+void run_strips(const Context& context, const Problem& problem);
 bool staged_applies(const Problem& problem);
 void run_staged(const Context& context, const Problem& problem);
 bool separable_applies(const Problem& problem);

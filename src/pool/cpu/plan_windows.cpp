@@ -65,7 +65,7 @@ using TilePixels = Long (*)(const Problem&, Five, Five);
 template <class Job>
 void run_blocks(const Context& context, const Job& job, Long tile_pixels) {
   const Problem& problem = job.problem;
-  const Long bytes = table_bytes(problem, job.blocks.size, job.most_read) +
+  const Long bytes = table_bytes(problem, job.blocks.size, read_for(problem, job.blocks.size)) +
                      tile_pixels * job.blocks.size.c * cell_bytes(problem) + 4 * cpu::kCacheLine;
   cpu::run_job(context, isa_for_channels(problem), job, Problem::volume(job.blocks.counts()), rough_cycles(problem),
                bytes);
@@ -93,19 +93,25 @@ std::optional<Five> separable_block(const Problem& problem) {
   return tiled_block(problem, separable_pixels, 2 * cpu::kTileBytes);
 }
 
-// Small windows read their rows as streams. A large one is walked once for each group of channels, so there the hints
-// follow the walk: down the window, or along it if it is flat.
-Long bytes_ahead(const Problem& problem) {
-  constexpr Long kTapsAhead = 16;
-  const Params& p = problem.params;
-  // Hints would only add work where windows mostly read what their neighbours have.
-  if (problem.writes_input_side() || all_taps(problem) > 4 * static_cast<double>(problem.inputs())) return 0;
-  const Long across = shortest_window(p.placement, p.x);
-  const Long down = shortest_window(p.placement, p.y);
-  const auto element = static_cast<Long>(size_of(problem.dtype));
-  if (across * down < 2 * kTapsAhead || kTapsAhead * p.channels * element <= cpu::kBytesAhead) return cpu::kBytesAhead;
-  return element *
-         (down > 2 ? ceil_div(kTapsAhead, across) * p.y.dilation * p.input.y : kTapsAhead * p.x.dilation * p.input.x);
+Blocks direct_blocks(const Problem& problem) {
+  constexpr Long kElementsPerTask = 1 << 15;
+  constexpr Long kMostPixels = 256;
+  const cpu::Isa isa = isa_for_channels(problem);
+  const Five shape = written_shape(problem);
+  Blocks blocks{shape, shape, true};
+  Long room = clamped<Long>(kElementsPerTask / shape.c / pixels_of(read_for(problem, {1, 1, 1, 1, 1})), 1, kMostPixels);
+  for (const auto side : {&Five::x, &Five::y, &Five::z}) {
+    blocks.size.*side = side == &Five::x && shape.n * shape.z * shape.y >= cpu::kEnoughTasks
+                            ? lesser(shape.x, kMostPixels)
+                            : clamped<Long>(room, 1, shape.*side);
+    room /= blocks.size.*side;
+  }
+  // With few pixels, the channels are cut too. The last block must have a whole vector.
+  const Long lanes = cpu::vector_bytes(isa) / cell_bytes(problem);
+  const Long cuts = ceil_div<Long>(cpu::threads_for(rough_cycles(problem)) * 2 - 1, Problem::volume(blocks.counts()));
+  const Long channels = ceil_div(shape.c, cuts * cpu::kGroup * lanes) * cpu::kGroup * lanes;
+  if (shape.c % channels == 0 || shape.c % channels >= lanes) blocks.size.c = channels;
+  return blocks;
 }
 
 }  // namespace
@@ -124,24 +130,19 @@ bool direct_applies(const Problem& problem) {
 }
 
 void run_direct(const Context& context, const Problem& problem) {
-  constexpr Long kElementsPerTask = 1 << 15;
-  constexpr Long kMostPixels = 256;
-  const cpu::Isa isa = isa_for_channels(problem);
-  const Five shape = written_shape(problem);
-  Blocks blocks{shape, shape, true};
-  Long room = clamped<Long>(kElementsPerTask / shape.c / pixels_of(read_for(problem, {1, 1, 1, 1, 1})), 1, kMostPixels);
-  for (const auto side : {&Five::x, &Five::y, &Five::z}) {
-    blocks.size.*side = side == &Five::x && shape.n * shape.z * shape.y >= cpu::kEnoughTasks
-                            ? lesser(shape.x, kMostPixels)
-                            : clamped<Long>(room, 1, shape.*side);
-    room /= blocks.size.*side;
-  }
-  // With few pixels, the channels are cut too. The last block must have a whole vector.
-  const Long lanes = cpu::vector_bytes(isa) / cell_bytes(problem);
-  const Long cuts = ceil_div<Long>(cpu::threads_for(rough_cycles(problem)) * 2 - 1, Problem::volume(blocks.counts()));
-  const Long channels = ceil_div(shape.c, cuts * cpu::kGroup * lanes) * cpu::kGroup * lanes;
-  if (shape.c % channels == 0 || shape.c % channels >= lanes) blocks.size.c = channels;
-  run_blocks(context, LanesJob{problem, blocks, read_for(problem, blocks.size), false, bytes_ahead(problem)}, 0);
+  const Blocks blocks = direct_blocks(problem);
+  run_blocks(context, LanesJob{problem, blocks, read_for(problem, blocks.size), false, reads_little_twice(problem)}, 0);
+}
+
+bool strips_applies(const Problem& problem) {
+  return !problem.writes_input_side() && direct_applies(problem) && every_window_has_input(problem.params);
+}
+
+void run_strips(const Context& context, const Problem& problem) {
+  if (!context.workspace) return run_direct(context, problem);
+  // A strip has few enough taps for the hardware to follow each, but is long enough for hints to come in time.
+  const auto longest = static_cast<int>(clamped<Long>(4096 / pixel_bytes(problem), 8, 64));
+  run_blocks(context, StripsJob{problem, direct_blocks(problem), longest}, 2);
 }
 
 bool staged_applies(const Problem& given) {
@@ -153,7 +154,7 @@ void run_staged(const Context& context, const Problem& given) {
   const Problem problem = with_images_as_channels(given);
   const Five size = staged_block(problem).value_or(Five{});
   const Five read = read_for(problem, size);
-  run_blocks(context, LanesJob{problem, {written_shape(problem), size, false}, read, true, 0},
+  run_blocks(context, LanesJob{problem, {written_shape(problem), size, false}, read, true, false},
              staged_pixels(problem, size, read));
 }
 

@@ -17,9 +17,18 @@ inline constexpr std::array kAxes = {&Params::z, &Params::y, &Params::x};
 
 inline Long cell_bytes(const Problem& problem) { return static_cast<Long>(size_of(wide_dtype(problem.dtype))); }
 
+inline Long pixel_bytes(const Problem& problem) {
+  return problem.params.channels * static_cast<Long>(size_of(problem.dtype));
+}
+
 inline double all_taps(const Problem& problem) {
   return static_cast<double>(lesser(kernel_volume(problem), input_plane(&problem.params))) *
          static_cast<double>(problem.outputs());
+}
+
+// Otherwise windows mostly find their taps in the cache, where their neighbours left them.
+inline bool reads_little_twice(const Problem& problem) {
+  return all_taps(problem) <= 4 * static_cast<double>(problem.inputs());
 }
 
 inline double rough_cycles(const Problem& problem) {

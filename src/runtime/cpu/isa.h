@@ -12,8 +12,6 @@ namespace millpond::cpu {
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 
 inline constexpr int kCacheLine = 64;
-// How far ahead of a stream its memory is fetched.
-inline constexpr int kBytesAhead = 1536;
 // Kernels work on this many vectors at a time, to hide latency and to share the cost of their loops.
 inline constexpr int kGroup = 4;
 

@@ -24,8 +24,7 @@ struct Buffers {
   void* positions;
   DType position_dtype;
   Five position_strides;
-  Long ahead;  // In elements.
-  bool writes_ahead;
+  bool reads_ahead, writes_ahead;
   bool is_narrow;  // Whether the results end as 16 bits.
 };
 
@@ -35,7 +34,7 @@ struct Pixel {
   const T* first;  // Its window's first tap.
   Span z, y, x;
   const Tables<W>& tables;
-  Long ahead;
+  bool reads_ahead;
 
   // Calls `visit(taps, k, j)` for row j of slice k.
   template <class Visit>
@@ -57,7 +56,7 @@ MP_FN void find_largest(const Pixel<T>& pixel, Long lane, int none, Vec<Wide<T>,
     pixel.for_each_row(lane, [&](const T* taps, int k, int j) MP_INLINED {
       Long number = first + Long{k} * pixel.tables.z.number_step + Long{j} * pixel.tables.y.number_step;
       for (int i = 0; i < pixel.x.count; ++i, taps += pixel.tables.x.step, number += pixel.tables.x.number_step) {
-        if (pixel.ahead != 0) prefetch<U * N>(taps + pixel.ahead);
+        if (pixel.reads_ahead) prefetch_after<U * N>(taps);
         offer(taps, N, numbered<N, T>(number));
       }
     });
@@ -70,7 +69,7 @@ MP_FN void add_taps(const Pixel<T>& pixel, Long lane, Vec<Wide<T>, N> (&sums)[U]
   int terms = 0;
   pixel.for_each_row(lane, [&](const T* taps, int /*k*/, int /*j*/) MP_INLINED {
     for (int i = 0; i < pixel.x.count; ++i, taps += pixel.tables.x.step) {
-      if (pixel.ahead != 0) prefetch<U * N>(taps + pixel.ahead);
+      if (pixel.reads_ahead) prefetch_after<U * N>(taps);
       for (int u = 0; u < U; ++u) sums[u] += load<N>(taps + u * N);
     }
     if (__builtin_expect((terms += pixel.x.count) < kBatchTerms, 1)) return;
@@ -147,7 +146,7 @@ __attribute__((noinline)) void pool_pixels(const Params& p, const Tables<Wide<T>
   const int none = p.recorded == kPlaces ? 0 : -1;
   for (int z = 0; z < size.z; ++z) {
     for (int y = 0; y < size.y; ++y) {
-      Pixel<T> pixel{nullptr, tables.z.spans[z], tables.y.spans[y], {}, tables, buffers.ahead};
+      Pixel<T> pixel{nullptr, tables.z.spans[z], tables.y.spans[y], {}, tables, buffers.reads_ahead};
       const W row_divisor = fixed * static_cast<W>(pixel.z.counted * pixel.y.counted);
       for (int x = 0; x < size.x; ++x) {
         pixel.x = tables.x.spans[x];
@@ -208,8 +207,8 @@ void pool_directly(const LanesJob& job, const Tables<Wide<T>>& tables, const Ext
   pool_block<T>(problem, tables, at.size,
                 {static_cast<const T*>(problem.source) + offset_of(at.first_read, backward ? p.output : p.input),
                  static_cast<T*>(problem.result) + offset_of(at.first, written), written,
-                 static_cast<char*>(problem.positions) + position, position_dtype(p), p.positions,
-                 job.bytes_ahead / Long{sizeof(T)}, true, sizeof(T) == 2});
+                 static_cast<char*>(problem.positions) + position, position_dtype(p), p.positions, job.reads_ahead,
+                 true, sizeof(T) == 2});
 }
 
 template <class W>
@@ -223,8 +222,8 @@ void pool_through_tiles(const LanesJob& job, const Tables<W>& tables, const Exte
   const Five size = {1, ceil_div<Long>(at.size.c, kLanes<W>) * kLanes<W>, at.size.z, at.size.y, at.size.x};
   const Five strides = {0, 1, size.y * size.x * width, size.x * width, width};
   pool_block<W>(problem, tables, size,
-                {source, results, strides, positions, sizeof(W) == 4 ? DType::kInt32 : DType::kInt64, strides, 0, false,
-                 is_narrow(problem)});
+                {source, results, strides, positions, sizeof(W) == 4 ? DType::kInt32 : DType::kInt64, strides, false,
+                 false, is_narrow(problem)});
   store_results(problem, at, results, positions, width);
 }
 

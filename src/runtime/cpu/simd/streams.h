@@ -19,7 +19,8 @@ MP_FN void prefetch(const T* elements) {
 // For a stream whose next kCount elements are being used.
 template <int kCount, class T>
 MP_FN void prefetch_after(const T* elements) {
-  prefetch<kCount>(elements + cpu::kBytesAhead / sizeof(T));
+  constexpr int kBytesAhead = 1536;
+  prefetch<kCount>(elements + kBytesAhead / sizeof(T));
 }
 
 // Calls `move(offset)` for whole lines' worth that cover `bytes`, which are at least one.
