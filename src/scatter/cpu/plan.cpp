@@ -83,7 +83,7 @@ void run_sorted(const Context& context, const Problem& given) {
   constexpr int kChunkBits = 8;
   cpu::Launcher launcher(context);
   const SortedEntries entries(given, kChunkBits);
-  const bool has_long_rows = given.params.inner * size_of(given.dtype) > 512;
+  const bool has_long_rows = given.params.inner * size_of(given.dtype) >= 512;
   const Long batch = has_long_rows ? 16 : (1 << kChunkBits) - 1;
   SortJob sort;
   SortedJob job{nullptr, entries.params, nullptr, nullptr, nullptr, 1, batch, rows_hold_vectors(given)};

@@ -7,13 +7,13 @@
 namespace millpond::simd {
 inline namespace MILLPOND_ISA {
 
-enum class Cache { kSecond = 2, kFirst = 3 };
-
-// A hint past the end of a buffer is harmless.
-template <int kCount, Cache kCache = Cache::kSecond, class T>
+// Into the second-level cache, which can wait for more lines at once than the first. A hint past the end of a buffer is
+// harmless.
+template <int kCount, class T>
 MP_FN void prefetch(const T* elements) {
+  constexpr int kSecondLevel = 2;
   for (int byte = 0; byte < kCount * int{sizeof(T)}; byte += cpu::kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const char*>(elements) + byte, 0, static_cast<int>(kCache));
+    __builtin_prefetch(reinterpret_cast<const char*>(elements) + byte, 0, kSecondLevel);
 }
 
 // For a stream whose next kCount elements are being used.

@@ -116,11 +116,11 @@ class Reducer {
 
   template <int U>
   MP_FN void add_rows(Range<Long> positions, Long lane, Lanes (&totals)[U]) const {
-    constexpr int kRowsAhead = N == 1 ? 32 : 12;
+    constexpr int kRowsAhead = N == 1 ? 32 : 24;
     const Long step = N > 1 ? N : p_.src.inner;
     const T* column = src_ + lane * p_.src.inner;
     for (Long at = positions.begin; at < positions.end; ++at) {
-      prefetch<U * N, Cache::kFirst>(column + job_.order[lesser(at + kRowsAhead, p_.entries - 1)] * p_.src.row);
+      prefetch<U * N>(column + job_.order[lesser(at + kRowsAhead, p_.entries - 1)] * p_.src.row);
       const unsigned entry = job_.order[at];
       for (int u = 0; u < U; ++u)
         totals[u].add(Lanes::of(load<N>(column + entry * p_.src.row + u * step), entry, mirror_));
