@@ -213,3 +213,18 @@ def test_a_plan_outlives_changes_to_its_index(target, reduce):
     y = millpond.scatter_reduce(base, 1, plan, src.requires_grad_(), reduce)
     assert_close(y, values)
     assert_close(torch.autograd.grad(y.sum(), src)[0], pullback(np.ones(y.shape))[1])
+
+
+@pytest.mark.parametrize(("target", "kernel"), variants(FLOAT_KERNELS), indirect=["target"])
+@pytest.mark.parametrize(("entries", "width"), [(6, 1), (600, 1), (600, 16), (30000, 3)])
+def test_terms_that_overflow_on_the_way_do_not_spoil_a_result(target, kernel, entries, width):
+    index = torch.arange(entries, device=target.device) % 3
+    for dtype in (each for each in target.floats if each != torch.float16):
+        huge = 2.0 ** (1023 if dtype == torch.float64 else 127)
+        src = torch.full((entries, width), huge, dtype=dtype, device=target.device)
+        with forcing(kernel):
+            total = millpond.index_add(src.new_zeros(3, width), 0, index, src, alpha=2.0**-20)
+            src[0], src[-1], src[-2], src[1] = 0, -0.0, 0, np.inf
+            product = millpond.index_reduce(src.new_ones(3, width), 0, index, src, "prod")
+        assert_close(total, np.full((3, width), huge * 2.0**-20 * (entries / 3)))
+        assert [repr(each) for each in product[:, 0].tolist()] == ["0.0", "nan", "-0.0"]

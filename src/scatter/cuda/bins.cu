@@ -63,7 +63,8 @@ __global__ void __launch_bounds__(kThreads)
     for (int n = 0; n < N; ++n) {
       const bool active = bin[n] != kNoTarget;
       const unsigned peers = cuda::peers_of(bin[n], target_bits, active);
-      B mine(partial_of(reduce, widen(values[n]), entries[n]));
+      const Wide<T> scale = kReduce == kSum ? term_scale<Wide<T>>(p.options) : 1;
+      B mine(partial_of(reduce, times(widen(values[n]), scale), entries[n]));
       const bool leads = cuda::combine_peers(
           peers, mine, [&](const B& a, const B& b) { return B(combine(reduce, a.members(), b.members())); });
       if (leads && active) bins[bin[n]] = joined(reduce, bins[bin[n]], B(mine.members(), __popc(peers)));

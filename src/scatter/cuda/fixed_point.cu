@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kTableThreads)
   const auto sizes = own.look_up(table.sizes);
 #pragma unroll
   for (int n = 0; n < kMembersPerThread; ++n) {
-    const Wide<T> value = widen(own.values[n]);
+    const Wide<T> value = widen(own.values[n]) * term_scale<Wide<T>>(p.options);
     if constexpr (kAdds) {
       add_to_cell(table.sums, table.counts, own.cells[n], table.format.encode(value, sizes[n]), members.inner.divisor);
     } else if (own.cells[n] != kNoTarget && table.format.size_of(value) > sizes[n]) {

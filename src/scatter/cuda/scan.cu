@@ -67,9 +67,9 @@ __device__ int list_members(const Params& p, const void* index, cuda::FaultFlag 
 }
 
 // Combines the members of `slot` in a stretch of the list into `total`, and returns their number.
-template <class T, int V>
-__device__ int add_listed(int reduce, const Params& p, const T* column, const Listed* list, Range<int> stretch,
-                          int slot, Partial<Wide<T>> (&total)[V]) {
+template <int kReduce, class T, int V>
+__device__ int add_listed(const Params& p, const T* column, const Listed* list, Range<int> stretch, int slot,
+                          Partial<Wide<T>> (&total)[V]) {
   int count = 0;
   for (int first = stretch.begin; first < stretch.end; first += cuda::kWarp) {
     const int at = first + cuda::lane_number();
@@ -88,7 +88,7 @@ __device__ int add_listed(int reduce, const Params& p, const T* column, const Li
         if (entries[r] < 0) continue;
         const auto members = cuda::widen_pack(rows[r]);
 #pragma unroll
-        for (int v = 0; v < V; ++v) total[v] = combine(reduce, total[v], partial_of(reduce, members[v], entries[r]));
+        for (int v = 0; v < V; ++v) add_member<kReduce>(p, total[v], members[v], entries[r]);
       }
     }
   }
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kThreads)
     Partial<W> total[V];
 #pragma unroll
     for (int v = 0; v < V; ++v) total[v] = no_members<W>(reduce);
-    int count = add_listed(reduce, p, src + at.inner * p.src.inner, list, stretch, slot, total);
+    int count = add_listed<kReduce>(p, src + at.inner * p.src.inner, list, stretch, slot, total);
     // Each warp hands the running result on to the next.
     for (int turn = 0; together && turn < kWarps; ++turn) {
       if (turn == warp) {

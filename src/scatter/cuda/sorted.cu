@@ -38,7 +38,6 @@ template <class T, int V, bool kAdjacent, int kReduce>
 __device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane, Columns<V, kAdjacent> columns,
                             Stretch stretch, Partial<Wide<T>> (&total)[V]) {
   constexpr int kRowsInFlight = kReduce == kAnyReduction ? 2 : kAdjacent ? 8 : 4;
-  const int reduce = reduction_of<kReduce>(p);
   const T* column = sorted.src + offset_of({lane.outer, 0, lane.inner}, p.src);
   const unsigned end = stretch.first + stretch.count;
   for (unsigned at = stretch.first; at < end; at += kRowsInFlight) {
@@ -53,7 +52,7 @@ __device__ void add_members(const Params& p, const Sorted<T>& sorted, Three lane
       if (r > 0 && at + r >= end) continue;
       const auto members = cuda::widen_pack(rows[r]);
 #pragma unroll
-      for (int v = 0; v < V; ++v) total[v] = combine(reduce, total[v], partial_of(reduce, members[v], entries[r]));
+      for (int v = 0; v < V; ++v) add_member<kReduce>(p, total[v], members[v], entries[r]);
     }
   }
 }

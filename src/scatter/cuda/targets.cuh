@@ -41,6 +41,17 @@ struct Columns {
   }
 };
 
+// A float sum takes its scaled term in one instruction, and so in no more registers than an unscaled one.
+template <int kReduce, class W>
+__device__ void add_member(const Params& p, Partial<W>& total, W member, unsigned entry) {
+  if constexpr (kReduce == kSum) {
+    total.value = fma(member, term_scale<W>(p.options), total.value);
+  } else {
+    const int reduce = reduction_of<kReduce>(p);
+    total = combine(reduce, total, partial_of(reduce, member, entry));
+  }
+}
+
 template <class T>
 struct Targets {
   const T* self;

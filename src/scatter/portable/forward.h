@@ -85,7 +85,7 @@ MP_FN Partial<Wide<T>> reduce_members(In src, Order order, Chunks chunks, P p, T
         next = chunks[chunk_position(p, first_chunk + item, lane)];
       } else {
         const T member = src[offset_of({lane.outer, Long(order[item]), lane.inner}, p->src)];
-        next = partial_of(reduce, widen(member), unsigned(order[item]));
+        next = partial_of_src(reduce, p->options, widen(member), unsigned(order[item]));
       }
       total = combine(reduce, total, next);
     }

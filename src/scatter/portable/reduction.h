@@ -17,10 +17,13 @@ MP_FN constexpr bool seeks_least(int reduce) { return reduce == kMin || reduce =
 
 //               value        factor                tally
 // sums          the sum
-// kProd         the product  that of non-zeros     zeros
+// kProd         see below    product of non-zeros  zeros
 // kMax, kMin    the extreme                        members equal to it
 // kFirst...     the extreme                        the first such entry
 // kLogSumExp    the maximum  sum of exp(x - max)
+//
+// A product's value is what it comes to if a member is zero: a signed 0, or NaN beside a member that is not finite.
+// The factor cannot tell, since finite members alone may overflow it.
 template <class W>
 struct Partial {
   W value, factor;
@@ -29,7 +32,7 @@ struct Partial {
 
 template <class W>
 MP_FN Partial<W> partial_of(int reduce, W member, unsigned entry) {
-  if (reduce == kProd) return {member, member == 0 ? W(1) : member, member == 0 ? 1u : 0u};
+  if (reduce == kProd) return {times(member, W(0)), member == 0 ? W(1) : member, member == 0 ? 1u : 0u};
   return {member, 1, takes_first(reduce) ? entry : 1u};
 }
 
@@ -98,6 +101,21 @@ struct Options {
   int reduce, include_self;
 };
 
+// Floats are scaled by alpha one by one, as their unscaled sum may overflow. Integers wrap, so their sum is scaled.
+template <class W>
+MP_FN W term_scale(Options options) {
+  return Scalar<W>::kIsFloat ? as_wide(options.alpha, W(0)) : W(1);
+}
+template <class W>
+MP_FN W sum_scale(Options options) {
+  return Scalar<W>::kIsFloat ? W(1) : as_wide(options.alpha, W(0));
+}
+
+template <class W>
+MP_FN Partial<W> partial_of_src(int reduce, Options options, W member, unsigned entry) {
+  return partial_of(reduce, is_additive(reduce) ? times(member, term_scale<W>(options)) : member, entry);
+}
+
 // What is recorded of a group for the backward pass. `tally` is 0 for a target that received nothing, and otherwise:
 //   sums:        the members of src; there is one per slot, not per element
 //   kProd:       1 + zeros
@@ -119,14 +137,14 @@ MP_FN unsigned first_tally(Options options, Long entry) {
 template <class W>
 MP_FN Outcome<W> conclude(int reduce, Options options, Partial<W> members, Long count, W self) {
   const bool with_self = options.include_self != 0;
-  if (is_additive(reduce)) members.value = times(members.value, as_wide(options.alpha, self));
+  if (is_additive(reduce)) members.value = times(members.value, sum_scale<W>(options));
   Partial<W> all = members;
   if (with_self) all = combine(reduce, partial_of(reduce, self, 0), members);
   if (is_additive(reduce)) {
     const W value = options.reduce == kMean ? mean_of(all.value, count + int(with_self)) : all.value;
     return {value, static_cast<unsigned>(count), 0, 0};
   }
-  if (reduce == kProd) return {all.value, all.tally + 1, all.factor, 0};
+  if (reduce == kProd) return {all.tally > 0 ? all.value : all.factor, all.tally + 1, all.factor, 0};
   if (reduce == kLogSumExp) return {log_sum(all), 1, all.factor, all.value};
   if (takes_first(reduce)) return {all.value, first_tally(options, all.tally), 0, 0};
   return {all.value, 2 * all.tally + unsigned(with_self && reaches(reduce, self, all.value)), 0, 0};

@@ -41,7 +41,7 @@ struct Partials {
 
   static MP_FN Partials of(V member, unsigned entry, Rank<W> mirror) {
     if constexpr (kReduce == kProd)
-      return {member, member == 0 ? V{} + 1 : member, member == 0 ? Tallies{} + 1 : Tallies{}};
+      return {times(member, V{}), member == 0 ? V{} + 1 : member, member == 0 ? Tallies{} + 1 : Tallies{}};
     return {kReduce == kSum ? member : mirrored<N, W>(member, mirror), V{},
             simd::splat<N>(static_cast<Rank<W>>(kReduce == kFirstMax ? entry : 1))};
   }

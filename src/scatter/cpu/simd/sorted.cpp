@@ -119,11 +119,18 @@ class Reducer {
     constexpr int kRowsAhead = N == 1 ? 32 : 24;
     const Long step = N > 1 ? N : p_.src.inner;
     const T* column = src_ + lane * p_.src.inner;
+    const W scale = term_scale<W>(p_.options);
     for (Long at = positions.begin; at < positions.end; ++at) {
       prefetch<U * N>(column + job_.order[lesser(at + kRowsAhead, p_.entries - 1)] * p_.src.row);
       const unsigned entry = job_.order[at];
-      for (int u = 0; u < U; ++u)
-        totals[u].add(Lanes::of(load<N>(column + entry * p_.src.row + u * step), entry, mirror_));
+      for (int u = 0; u < U; ++u) {
+        const V member = load<N>(column + entry * p_.src.row + u * step);
+        if constexpr (kReduce == kSum && Scalar<W>::kIsFloat) {
+          totals[u].value = simd::add_scaled(totals[u].value, scale, member);
+        } else {
+          totals[u].add(Lanes::of(member, entry, mirror_));
+        }
+      }
     }
   }
 
@@ -164,7 +171,7 @@ class Reducer {
     const bool with_self = p_.options.include_self != 0;
     if constexpr (kReduce == kSum) {
       if (!Scalar<T>::kIsFloat && p_.options.reduce == kMean) return write_by_lane(at, total, count, self);
-      V sum = Lanes::times(total.value, splat<N>(as_wide(p_.options.alpha, W{})));
+      V sum = Lanes::times(total.value, splat<N>(sum_scale<W>(p_.options)));
       if (with_self) sum = Lanes::plus(self, sum);
       store<N>(out,
                Scalar<T>::kIsFloat && p_.options.reduce == kMean ? sum / static_cast<W>(count + int{with_self}) : sum);

@@ -127,7 +127,7 @@ MP_FN Long conclude_sums(const Params& p, const SumCell<Wide<T>>* cells, const T
   Long at = numbers.begin;
   for (; at + N <= numbers.end; at += N) {
     const auto sums = convert<W, N>(load_bits<Vec<double, N>>(cells + at));
-    store<N>(out + at, load<N>(self + at) + sums * as_wide(p.options.alpha, W{}));
+    store<N>(out + at, load<N>(self + at) + sums);
   }
   return at;
 }
@@ -178,9 +178,11 @@ void run_phase(const TableJob& job, Range<Long> tasks) {
     for (Long at = tasks.begin * kKeyBlock; at < end; ++at) cells[at] = Cell{};
   } else if (job.phase == TableJob::Phase::kAdd) {
     const Rank<W> mirror = mirror_for<W>(p.options.reduce);
+    const W scale = term_scale<W>(p.options);
     for (Long task = tasks.begin; task < tasks.end; ++task) {
-      add_members<T>(job, task, cells, {p.slots * p.inner, p.inner, 1}, targets,
-                     [=](Cell& cell, W member) MP_INLINED { cell.add(member, mirror); });
+      add_members<T>(job, task, cells, {p.slots * p.inner, p.inner, 1}, targets, [=](Cell& cell, W member) MP_INLINED {
+        cell.add(Cell::kReduce == kSum ? times(member, scale) : member, mirror);
+      });
     }
   } else {
     conclude_targets<T, Cell>(job, {tasks.begin * kKeyBlock, lesser(tasks.end * kKeyBlock, targets)});
