@@ -14,6 +14,11 @@ Status status_of(const Error& error) {
 
 bool built_with_cuda() { return kWithCuda; }
 
+const char* cuda::obstacle_in_this_build([[maybe_unused]] int device) {
+  if constexpr (kWithCuda) return obstacle_on(device);
+  return "it was built without nvcc. Install the CUDA toolkit, and build millpond again";
+}
+
 Status check_errors() {
   return public_call({}, "check_errors", [] {
     if constexpr (kWithCuda) cuda::check_all_devices();

@@ -38,6 +38,8 @@ struct DeferredError : Error {
   using Error::Error;
 };
 
+inline constexpr int kMaxDevices = 64;
+
 // Makes the context's device current while it lives.
 class DeviceScope {
  public:
@@ -47,8 +49,14 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int previous_ = -1;
+  bool has_switched_ = false;
+  void* previous_context_ = nullptr;
 };
+
+// Why this build's kernels cannot run on a device and what would mend that, or null if they can.
+const char* obstacle_on(int device);
+// The same, also in a build without nvcc.
+const char* obstacle_in_this_build(int device);
 
 void raise_earlier_fault(const Context& context);
 // Raises a failed launch and, under MILLPOND_SYNC, this call's own bad index.
@@ -69,6 +77,8 @@ void run(const Context& context, const Problem& problem) {
   if (context.device == DeviceType::kMetal) return run_on(OnMetal{}, context, problem);
   if constexpr (kWithCuda) {
     if (last_stage() == Stage::kChoose) return run_on(OnCuda{}, context, problem);
+    if (const char* obstacle = cuda::obstacle_on(context.device_index))
+      fail(StatusCode::kDeviceError, "millpond cannot run on cuda:", context.device_index, ", as ", obstacle);
     const cuda::DeviceScope scope(context);
     cuda::raise_earlier_fault(context);
     run_on(OnCuda{}, context, problem);

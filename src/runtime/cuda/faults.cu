@@ -14,8 +14,6 @@
 namespace millpond::cuda {
 namespace {
 
-constexpr int kMaxDevices = 64;
-
 __device__ int claimed;
 
 struct DeviceState {
@@ -68,20 +66,6 @@ FaultFlag fault_flag(const Context& context) {
   auto name = std::find(operator_names.begin(), operator_names.end(), current_operator());
   if (name == operator_names.end()) name = operator_names.emplace(name, current_operator());
   return {device.record, device.claimed, static_cast<int>(name - operator_names.begin()) + 1};
-}
-
-DeviceScope::DeviceScope(const Context& context) {
-  require(context.device_index >= 0 && context.device_index < kMaxDevices, "the device index is ", context.device_index,
-          ", but must be at least 0 and less than ", kMaxDevices);
-  int current = 0;
-  check(cudaGetDevice(&current));
-  if (current == context.device_index) return;
-  check(cudaSetDevice(context.device_index));
-  previous_ = current;
-}
-
-DeviceScope::~DeviceScope() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
 }
 
 void raise_earlier_fault(const Context& context) {
