@@ -9,7 +9,7 @@ with = python="$$($(PYTHON) scripts/environment.py $(1))" && \
 export MILLPOND_BUILD = $(BUILD)
 # The workers share the cores, so threads that spin while they wait would slow the others.
 pytest = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive "$$python" -m pytest -q -n $(JOBS) --maxprocesses 8
-sources = $(shell find include src python/binding tests examples -type f \
+sources = $(shell find include src python/adapter python/binding python/operators tests examples -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.metal' \))
 
 .PHONY: build demo test test-metal test-full test-sanitize fuzz records bench bench-check lint format
@@ -29,8 +29,9 @@ test-metal: build
 	@$(call with,test) $(pytest) -k metal
 
 test-full: test
-	scripts/tidy.sh $(BUILD) '-*,clang-analyzer-*'
+	@$(call with,lint) scripts/tidy.sh $(BUILD) '-*,clang-analyzer-*'
 	@$(call with,full) "$$python" -m pytest -q -m slow
+	@$(call with,full) MILLPOND_ADAPTER=0 $(pytest)
 	@$(call with,full) MILLPOND_METAL_SANITIZE=address,undefined MILLPOND_TEST_EFFORT=0.2 $(pytest) -k 'metal and properties'
 	@$(call with,full) MILLPOND_METAL_SANITIZE=thread MILLPOND_TEST_EFFORT=0.2 $(pytest) -k 'metal and properties'
 	@$(call with,full) for build in address thread aarch64 no-avx; do scripts/cpp_tests.sh $$build || exit 1; done
@@ -54,7 +55,7 @@ bench-check: build
 lint: build
 	clang-format --dry-run --Werror $(sources)
 	@$(call with,lint) "$$python" -m ruff check && "$$python" -m ruff format --check && "$$python" -m mypy
-	scripts/tidy.sh $(BUILD) '-clang-analyzer-*'
+	@$(call with,lint) scripts/tidy.sh $(BUILD) '-clang-analyzer-*'
 
 format:
 	clang-format -i $(sources)

@@ -18,9 +18,9 @@ find_file(MILLPOND_DLPACK_HEADER dlpack.h REQUIRED
   HINTS ${tvm_folder}/include/dlpack ${torch_folder}/include/ATen PATH_SUFFIXES dlpack)
 configure_file(${MILLPOND_DLPACK_HEADER} dlpack/dlpack.h COPYONLY)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cpp python/operators/*.cpp)
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
-target_include_directories(_core PRIVATE src)
+target_include_directories(_core PRIVATE src python)
 target_include_directories(_core SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/dlpack)
 target_link_libraries(_core PRIVATE millpond)
 
@@ -29,6 +29,9 @@ if(SKBUILD)
   # Metal compiles these on the user's machine.
   install(DIRECTORY src/ DESTINATION millpond/_kernels FILES_MATCHING
     REGEX "/portable/.*\\.h$" PATTERN "*.metal" PATTERN entry.h PATTERN cpu EXCLUDE PATTERN cuda EXCLUDE)
+  # And the adapter is compiled there, for the torch that is installed.
+  install(DIRECTORY include/millpond python/adapter DESTINATION millpond/_adapter_source)
+  install(FILES python/operators/operators.h DESTINATION millpond/_adapter_source/operators)
 else()
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/millpond)
 endif()

@@ -22,7 +22,14 @@ BUILD = {
 NEEDS = {
     "build": BUILD,
     "bench": BUILD | {"matplotlib": "matplotlib", "onnx": "onnx", "onnxruntime": "onnxruntime"},
-    "test": BUILD | {"pytest": "pytest", "xdist": "pytest-xdist", "onnx": "onnx", "matplotlib": "matplotlib"},
+    "test": BUILD
+    | {
+        "pytest": "pytest",
+        "xdist": "pytest-xdist",
+        "onnx": "onnx",
+        "onnxruntime": "onnxruntime",
+        "matplotlib": "matplotlib",
+    },
     "full": {
         "timm": "timm",
         "skimage": "scikit-image",

@@ -3,11 +3,9 @@
 #include <dlpack.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <sys/mman.h>
 
 #include <cstdint>
 #include <memory>
-#include <numeric>
 
 namespace millpond::binding {
 namespace {
@@ -68,47 +66,52 @@ void* as_pointer(nb::handle address) {
   return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 
-// Fresh memory faults in a page at a time, which takes longer than most kernels take to fill it. NumPy asks the same.
-void prefer_huge_pages([[maybe_unused]] const TensorView& fresh) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::size_t kHugePage = 2 << 20;
-  std::size_t bytes = size_of(fresh.dtype);
-  for (const std::int64_t length : fresh.shape) bytes *= length;
-  void* start = fresh.data;
-  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-#endif
-}
-
 }  // namespace
 
-void raise_unless_ok(const Status& status) {
-  switch (status.code()) {
-    case StatusCode::kOk: return;
-    case StatusCode::kUnsupportedType: raise(PyExc_NotImplementedError, status.message());
-    case StatusCode::kIndexOutOfRange:
-      raise(nb::object(nb::module_::import_("millpond._errors").attr("IndexOutOfRange")).ptr(), status.message());
-    default: raise(PyExc_RuntimeError, status.message());
+void raise_status(StatusCode code, const char* message) {
+  if (code == StatusCode::kIndexOutOfRange) {
+    raise(nb::object(nb::module_::import_("millpond._errors").attr("IndexOutOfRange")).ptr(), message);
   }
+  raise(code == StatusCode::kUnsupportedType ? PyExc_NotImplementedError : PyExc_RuntimeError, message);
 }
 
 Call::Call(const Runtime& runtime, std::string operator_name) : runtime_(runtime), name_(std::move(operator_name)) {
-  context_.operator_name = name_.c_str();
-  context_.parallel_for = runtime.parallel_for;
-  context_.workspace = [this](std::size_t bytes) -> void* {
-    // The framework's allocator is a call into Python, which a small problem would feel.
-    constexpr std::size_t kSmall = 64 << 10;
-    if (context_.device == DeviceType::kCpu && bytes <= kSmall)
-      return small_workspaces_.emplace_back(new char[bytes]).get();
-    const nb::gil_scoped_acquire lock;
-    const Allocated memory = allocate({static_cast<std::int64_t>(bytes)}, DType::kUInt8);
-    kept_.push_back(memory.array);
-    return memory.view->data;
-  };
+  context.parallel_for = runtime.parallel_for;
 }
 
-void Call::refuse(PyObject* type, const std::string& message) const { raise(type, name_ + ": " + message); }
+void Call::refuse(StatusCode code, const char* message) {
+  const nb::gil_scoped_acquire lock;
+  raise_status(code, message);
+}
+
+void Call::reject(PyObject* type, const std::string& message) const { raise(type, name_ + ": " + message); }
+
+void Call::check_rank(const char* name, std::size_t rank) const {
+  if (rank <= kMaxRank) return;
+  reject(PyExc_RuntimeError, std::string(name) + " has " + std::to_string(rank) + " axes, but may have at most " +
+                                 std::to_string(kMaxRank));
+}
+
+void Call::reject_dtype(const char* name, const std::string& dtype) const {
+  reject(PyExc_NotImplementedError, std::string(name) + " has dtype " + dtype +
+                                        ", but must be bool, uint8, a signed integer or a 16- to 64-bit float");
+}
+
+// Far enough apart that no two tensors seem to overlap.
+void* Call::unused_address() {
+  return reinterpret_cast<void*>(++outlines_ << 54);  // NOLINT(performance-no-int-to-ptr)
+}
+
+TensorView Call::view_outline(const char* name, const Outline& outline) {
+  if (!std::exchange(is_outlined_, true)) context.device = outline.device;
+  check_rank(name, outline.shape.size());
+  const ConstTensorView layout = outline.layout();
+  for (int number = 0; number <= static_cast<int>(DType::kFloat64); ++number) {
+    const auto dtype = static_cast<DType>(number);
+    if (outline.dtype == name_of(dtype)) return {unused_address(), dtype, layout.shape, layout.strides};
+  }
+  reject_dtype(name, outline.dtype);
+}
 
 void Call::adopt_device(nb::handle array, const void* exchange, int device_type, int device_index) {
   first_ = array;
@@ -121,25 +124,26 @@ void Call::adopt_device(nb::handle array, const void* exchange, int device_type,
       for (const void* buffer : launch.buffers) addresses.append(reinterpret_cast<std::uintptr_t>(buffer));
       metal_session_.attr("submit")(name_, launch.kernel, addresses, launch.params, launch.threads);
     };
-    context_.device = DeviceType::kMetal;
-    context_.metal = &metal_queue_;
+    context.device = DeviceType::kMetal;
+    context.metal = &metal_queue_;
   } else if (runtime_.poses_as_cuda) {
-    context_.device = DeviceType::kCuda;
+    context.device = DeviceType::kCuda;
   } else if (device_type == kDLCUDA) {
-    context_.device = DeviceType::kCuda;
-    context_.device_index = device_index;
+    context.device = DeviceType::kCuda;
+    context.device_index = device_index;
     // Without a table, __dlpack__ has ordered the array's work before the default stream.
     const auto* table = static_cast<const DLPackExchangeAPI*>(exchange);
-    if (table != nullptr && table->current_work_stream(kDLCUDA, device_index, &context_.stream) != 0) {
+    if (table != nullptr && table->current_work_stream(kDLCUDA, device_index, &context.stream) != 0) {
       throw nb::python_error();
     }
   } else if (device_type != kDLCPU) {
-    refuse(PyExc_NotImplementedError, std::string(first_name_) + " is on " + attribute_text(array, "device") +
+    reject(PyExc_NotImplementedError, std::string(first_name_) + " is on " + attribute_text(array, "device") +
                                           ", but must be on cpu, cuda or mps");
   }
 }
 
 TensorView Call::view(const char* name, nb::handle array) {
+  if (nb::isinstance<Outline>(array)) return view_outline(name, nb::cast<const Outline&>(array));
   DLTensor tensor;
   const DLPackExchangeAPI* exchange = exchange_of(array);
   if (exchange != nullptr) {
@@ -147,7 +151,7 @@ TensorView Call::view(const char* name, nb::handle array) {
   } else if (nb::hasattr(array, "__dlpack__")) {
     tensor = tensor_in(kept_.emplace_back(array.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0))));
   } else {
-    refuse(PyExc_TypeError, std::string(name) + " is a " + nb::inst_name(array).c_str() + ", but must be a tensor");
+    reject(PyExc_TypeError, std::string(name) + " is a " + nb::inst_name(array).c_str() + ", but must be a tensor");
   }
 
   // Pinned memory is still the CPU's.
@@ -157,19 +161,13 @@ TensorView Call::view(const char* name, nb::handle array) {
     first_name_ = name;
     adopt_device(array, exchange, device_type, device_index);
   } else if (device_ != std::pair(device_type, device_index)) {
-    refuse(PyExc_RuntimeError, std::string(name) + " is on " + attribute_text(array, "device") + " and " + first_name_ +
+    reject(PyExc_RuntimeError, std::string(name) + " is on " + attribute_text(array, "device") + " and " + first_name_ +
                                    " is on " + attribute_text(first_, "device") +
                                    ", but all tensors must be on the same device");
   }
   const std::optional<DType> dtype = dtype_from(tensor.dtype);
-  if (!dtype) {
-    refuse(PyExc_NotImplementedError, std::string(name) + " has dtype " + attribute_text(array, "dtype") +
-                                          ", but must be bool, uint8, a signed integer or a 16- to 64-bit float");
-  }
-  if (tensor.ndim > kMaxRank) {
-    refuse(PyExc_RuntimeError, std::string(name) + " has " + std::to_string(tensor.ndim) +
-                                   " axes, but may have at most " + std::to_string(kMaxRank));
-  }
+  if (!dtype) reject_dtype(name, attribute_text(array, "dtype"));
+  check_rank(name, tensor.ndim);
   const Dims shape(tensor.shape, tensor.ndim);
   void* data = metal_session_.is_valid() ? as_pointer(metal_session_.attr("address_of")(array))
                                          : static_cast<char*>(tensor.data) + tensor.byte_offset;
@@ -177,7 +175,7 @@ TensorView Call::view(const char* name, nb::handle array) {
           tensor.strides != nullptr ? Dims(tensor.strides, tensor.ndim) : contiguous_strides(shape)};
 }
 
-std::optional<ConstTensorView> Call::view_if_given(const char* name, nb::handle array) {
+operators::OptionalView Call::view_if_given(const char* name, nb::handle array) {
   if (array.is_none()) return std::nullopt;
   return view(name, array);
 }
@@ -189,7 +187,7 @@ Dims Call::integers(const char* name, nb::handle sequence) const {
     std::int64_t value = 0;
     if (!integer.is_valid() || !nb::try_cast(integer, value) || values.size() == kMaxRank) {
       PyErr_Clear();
-      refuse(integer.is_valid() ? PyExc_RuntimeError : PyExc_TypeError,
+      reject(integer.is_valid() ? PyExc_RuntimeError : PyExc_TypeError,
              std::string(name) + " is " + nb::repr(sequence).c_str() + ", but must be a few 64-bit integers");
     }
     values.push_back(value);
@@ -197,20 +195,22 @@ Dims Call::integers(const char* name, nb::handle sequence) const {
   return values;
 }
 
-std::optional<TensorView> Call::stand_in_if_large(const Dims& shape, DType dtype) {
-  constexpr double kLarge = 1 << 24;
-  constexpr std::uintptr_t kNoOnesAddress = std::uintptr_t{1} << 62;
-  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<double>()) < kLarge) return std::nullopt;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return TensorView{reinterpret_cast<void*>(kNoOnesAddress), dtype, shape, contiguous_strides(shape)};
-}
-
-Allocated Call::allocate(const Dims& shape, DType dtype, bool channels_last) {
-  const Dims strides = channels_last ? channels_last_strides(shape) : contiguous_strides(shape);
-  nb::object array = runtime_.empty(first_, as_tuple(shape), as_tuple(strides), name_of(dtype));
-  const TensorView result = view("the result", array);
-  if (context_.device == DeviceType::kCpu) prefer_huge_pages(result);
-  return {std::move(array), result};
+TensorView Call::allocate(Result result, const Dims& shape, const Dims& strides, DType dtype) {
+  if (is_outlined_) return {unused_address(), dtype, shape, strides};
+  // The framework's allocator is a call into Python, which a small problem would feel.
+  constexpr std::int64_t kSmall = 64 << 10;
+  if (result == Result::kWorkspace && context.device == DeviceType::kCpu && shape[0] <= kSmall) {
+    return {small_workspaces_.emplace_back(new char[shape[0]]).get(), dtype, shape, strides};
+  }
+  const nb::gil_scoped_acquire lock;
+  const nb::object array = runtime_.empty(first_, as_tuple(shape), as_tuple(strides), name_of(dtype));
+  switch (result) {
+    case Result::kOutput: outputs.append(array); break;
+    case Result::kRecord: record = array; break;
+    case Result::kPlan: plan = array; break;
+    case Result::kWorkspace: kept_.push_back(array); break;
+  }
+  return view("the result", array);
 }
 
 }  // namespace millpond::binding

@@ -1,7 +1,8 @@
-// One call from Python: turns arrays into views, allocates results through their framework, and raises on a Status.
+// One call from Python: turns arrays into views, allocates results through their framework, and raises on a refusal.
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string_view.h>
 
 #include <memory>
 #include <optional>
@@ -10,12 +11,12 @@
 #include <vector>
 
 #include "core/choice.h"
-#include "millpond/context.h"
-#include "millpond/tensor.h"
+#include "operators/operators.h"
 
 namespace millpond::binding {
 
 namespace nb = nanobind;
+using operators::Result;
 
 // What a framework lends to its calls.
 struct Runtime {
@@ -25,14 +26,22 @@ struct Runtime {
   bool poses_as_cuda = false;  // Only while calls choose their kernels and run nothing.
 };
 
-struct Allocated {
-  nb::object array = nb::none();
-  std::optional<TensorView> view;
+// An array without its data. A call on outlines is checked as any other, and then runs nothing and returns None.
+struct Outline {
+  std::vector<std::int64_t> shape, strides;
+  std::string dtype;
+  DeviceType device = DeviceType::kCpu;
+
+  // Only the shape and the strides hold.
+  [[nodiscard]] ConstTensorView layout() const {
+    const int rank = std::min(static_cast<int>(shape.size()), kMaxRank);
+    return {nullptr, DType::kFloat32, Dims(shape.data(), rank), Dims(strides.data(), rank)};
+  }
 };
 
-void raise_unless_ok(const Status& status);
+[[noreturn]] void raise_status(StatusCode code, const char* message);
 
-class Call {
+class Call final : public operators::Caller {
  public:
   Call(const Runtime& runtime, std::string operator_name);
   Call(const Call&) = delete;
@@ -40,54 +49,60 @@ class Call {
 
   // The first array sets the device.
   TensorView view(const char* name, nb::handle array);
-  std::optional<ConstTensorView> view_if_given(const char* name, nb::handle array);
+  operators::OptionalView view_if_given(const char* name, nb::handle array);
   Dims integers(const char* name, nb::handle sequence) const;
 
-  Allocated allocate(const Dims& shape, DType dtype, bool channels_last = false);
-
-  // Checks a call with a stand-in for its result, if that is large, so that a refusal does not have to allocate it.
-  template <class Operator>
-  void rehearse(const Dims& shape, DType dtype, Operator&& operation) const {
-    if (const std::optional<TensorView> result = stand_in_if_large(shape, dtype)) {
-      const Stage stage = std::exchange(last_stage(), Stage::kCheck);
-      const Status status = operation(context_, *result);
-      last_stage() = stage;
-      raise_unless_ok(status);
-    }
-  }
-
-  [[nodiscard]] const Context& context() const { return context_; }
-
   // Other Python threads may run while the CPU computes.
-  template <class Operator>
-  void run(Operator&& operation) const {
+  template <class Operator, class... Arguments>
+  Call& run(Operator operation, const Arguments&... arguments) {
+    const StageLimit limit(is_outlined_ ? Stage::kCheck : last_stage());
     std::optional<nb::gil_scoped_release> unlocked;
-    if (context_.device == DeviceType::kCpu) unlocked.emplace();
-    const Status status = operation(context_);
-    unlocked.reset();
-    raise_unless_ok(status);
+    if (context.device == DeviceType::kCpu && !is_outlined_) unlocked.emplace();
+    operation(*this, arguments...);
+    return *this;
   }
 
-  [[noreturn]] void refuse(PyObject* type, const std::string& message) const;
+  [[nodiscard]] nb::object output() const { return outputs.size() > 0 ? nb::object(outputs[0]) : nb::none(); }
+
+  nb::list outputs;
+  nb::object record = nb::none();
+  nb::object plan = nb::none();
+
+  TensorView allocate(Result result, const Dims& shape, const Dims& strides, DType dtype) override;
+  [[noreturn]] void refuse(StatusCode code, const char* message) override;
 
  private:
-  static std::optional<TensorView> stand_in_if_large(const Dims& shape, DType dtype);
+  [[noreturn]] void reject(PyObject* type, const std::string& message) const;
+  void check_rank(const char* name, std::size_t rank) const;
+  [[noreturn]] void reject_dtype(const char* name, const std::string& dtype) const;
+  TensorView view_outline(const char* name, const Outline& outline);
+  void* unused_address();
   void adopt_device(nb::handle array, const void* exchange, int device_type, int device_index);
 
   const Runtime& runtime_;
   std::string name_;
-  Context context_;
   nb::handle first_;
   const char* first_name_ = nullptr;
   std::pair<int, int> device_;
+  bool is_outlined_ = false;
+  std::uintptr_t outlines_ = 0;
   std::vector<nb::object> kept_;  // Workspace and DLPack capsules.
   std::vector<std::unique_ptr<char[]>> small_workspaces_;
   nb::object metal_session_;
   MetalQueue metal_queue_;
 };
 
+template <class Enum, std::size_t N>
+Enum enumerator(const std::array<std::string_view, N>& names, const char* argument, nb::handle text) {
+  if (const auto value = operators::named<Enum>(names, nb::cast<std::string_view>(text))) return *value;
+  std::string message = std::string(argument) + " is " + nb::repr(text).c_str() + ", but must be one of:";
+  for (const std::string_view name : names) message.append(" ").append(name);
+  throw nb::value_error(message.c_str());
+}
+
 void bind_pool(nb::module_& module);
 void bind_roi(nb::module_& module);
 void bind_scatter(nb::module_& module);
+void bind_shapes(nb::module_& module);
 
 }  // namespace millpond::binding

@@ -1,5 +1,7 @@
 // millpond._core: tensors in and out, and nothing else.
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstdint>
 
@@ -8,6 +10,8 @@
 #include "runtime/cpu/isa.h"
 
 namespace nb = nanobind;
+using millpond::DeviceType;
+using millpond::binding::Outline;
 using millpond::binding::Runtime;
 
 NB_MODULE(_core, module) {
@@ -26,13 +30,34 @@ NB_MODULE(_core, module) {
         millpond::last_stage() = device.empty() ? millpond::Stage::kRun : millpond::Stage::kChoose;
         self.poses_as_cuda = device == "cuda";
       });
+  nb::class_<Outline>(module, "Outline")
+      .def("__init__", [](Outline* self, std::vector<std::int64_t> shape, std::vector<std::int64_t> strides,
+                          std::string dtype, std::string_view device) {
+        if (shape.size() != strides.size()) throw nb::value_error("Outline: it needs one stride per axis");
+        const DeviceType type = device == "cuda"  ? DeviceType::kCuda
+                                : device == "mps" ? DeviceType::kMetal
+                                                  : DeviceType::kCpu;
+        new (self) Outline{std::move(shape), std::move(strides), std::move(dtype), type};
+      });
+  static const millpond::operators::Table table;
+  module.attr("TABLE_ADDRESS") = reinterpret_cast<std::uintptr_t>(&table);
+  module.attr("MAX_RANK") = millpond::kMaxRank;
+  module.attr("MAX_SAMPLING_RATIO") = millpond::kMaxSamplingRatio;
+  module.attr("MAX_PYRAMID_LEVELS") = millpond::kMaxPyramidLevels;
+  module.def("cuda_obstacle", [](int device) {
+    const Runtime none;
+    millpond::binding::Call call(none, "");
+    call.context.device_index = device;
+    const char* obstacle = millpond::operators::cuda_obstacle(call);
+    return obstacle != nullptr ? obstacle : "";
+  });
   module.def("check_errors", [] {
     millpond::Status status;
     {
       const nb::gil_scoped_release unlocked;
       status = millpond::check_errors();
     }
-    millpond::binding::raise_unless_ok(status);
+    if (!status.ok()) millpond::binding::raise_status(status.code(), status.message().c_str());
   });
   module.def("built_with_cuda", millpond::built_with_cuda);
   module.def("force_kernel", millpond::force_kernel);
@@ -42,4 +67,5 @@ NB_MODULE(_core, module) {
   millpond::binding::bind_pool(module);
   millpond::binding::bind_roi(module);
   millpond::binding::bind_scatter(module);
+  millpond::binding::bind_shapes(module);
 }

@@ -3,7 +3,7 @@
 `millpond.enable()` routes PyTorch's and torchvision's operators here. The functions can also be called directly.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from millpond._errors import check_errors
 from millpond._pool import (
@@ -39,11 +39,11 @@ from millpond._pool import (
 from millpond._roi import ps_roi_align, ps_roi_pool, roi_align, roi_align_3d, roi_align_rotated, roi_pool
 from millpond._scatter import ScatterPlan, index_add, index_reduce, scatter_add, scatter_reduce
 from millpond._switch import disable, enable, stats
+from millpond._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from millpond._torch.pyramid import MultiScaleRoIAlign
 
-__version__ = "0.1.0"
 __all__ = [
     "MultiScaleRoIAlign",
     "ScatterPlan",
@@ -92,7 +92,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     # A torch.nn.Module, so it cannot exist until torch is wanted.
     if name == "MultiScaleRoIAlign":
         from millpond._torch.pyramid import MultiScaleRoIAlign

@@ -1,24 +1,27 @@
 """The operators for NumPy, CuPy and JAX arrays, which the core reads in place through DLPack. There are no derivatives.
 
-millpond._torch.operators has the same names for PyTorch.
+These are the `Operators` of millpond._frameworks.
 """
 
 import contextlib
 import importlib
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Concatenate, ParamSpec, TypeVar
 
 from millpond import _core
-from millpond._frameworks import Array
-from millpond._roi import RoiOptions
-from millpond._scatter import ScatterOptions
-from millpond._windows import Windows, keeps_layout
+from millpond._options import Array, RoiOptions, ScatterOptions
+from millpond._windows import Divisor, Windows, per_axis
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 _DLPACK_CPU = 1
 _NAMESPACES = {"numpy": "numpy", "cupy": "cupy", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
 
 
-def _namespace(array: Array) -> Any:
+def _namespace(array: Array) -> ModuleType:
     for kind in type(array).__mro__:
         if (library := kind.__module__.partition(".")[0]) in _NAMESPACES:
             return importlib.import_module(_NAMESPACES[library])
@@ -26,7 +29,7 @@ def _namespace(array: Array) -> Any:
 
 
 def _is_jax(array: Array) -> bool:
-    return bool(_namespace(array).__name__ == "jax.numpy")
+    return _namespace(array).__name__ == "jax.numpy"
 
 
 def _empty(like: Array, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Array:
@@ -43,31 +46,47 @@ def _empty(like: Array, shape: tuple[int, ...], strides: tuple[int, ...], dtype:
 _RUNTIME = _core.Runtime(_empty, None, 0)
 
 
-def _call(function: Callable[..., Any], like: Array, *args: Any) -> Any:
+def _call(
+    like: Array,
+    function: Callable[Concatenate[_core.Runtime, _Arguments], _Result],
+    *args: _Arguments.args,
+    **kwargs: _Arguments.kwargs,
+) -> _Result:
     """These libraries do not tell us their streams, so on a GPU the call ends by waiting for its own work."""
     _namespace(like)
-    result = function(_RUNTIME, *args)
+    result = function(_RUNTIME, *args, **kwargs)
     if like.__dlpack_device__()[0] != _DLPACK_CPU:
         _core.check_errors()
     return result
 
 
-def max_pool(input: Array, samples: Array, return_indices: bool, windows: Windows) -> Any:
-    record = "indices" if return_indices else "none"
-    results = _call(_core.max_pool, input, input, samples, record, keeps_layout(windows, True), windows)
-    return results if return_indices else results[0]
+def max_pool(input: Array, samples: Array, windows: Windows) -> Array:
+    return _call(input, _core.max_pool, input, samples, "none", windows)[0]
 
 
-def avg_pool(input: Array, count_include_pad: bool, divisor: int | None, *windows: Any) -> Array:
-    return _call(_core.avg_pool, input, input, count_include_pad, divisor, keeps_layout(windows, False), windows)
+def max_pool_with_indices(input: Array, samples: Array, windows: Windows) -> tuple[Array, Array]:
+    return _call(input, _core.max_pool, input, samples, "indices", windows)
 
 
-def lp_pool(input: Array, norm: float, *windows: Any) -> Array:
-    return _call(_core.lp_pool, input, input, norm, keeps_layout(windows, False), windows)
+def avg_pool(input: Array, divisor: Divisor, windows: Windows) -> Array:
+    return _call(input, _core.avg_pool, input, divisor, windows)
+
+
+def lp_pool(input: Array, norm: float, windows: Windows) -> Array:
+    return _call(input, _core.lp_pool, input, norm, windows)
+
+
+def is_variable(exponent: Array) -> bool:
+    return getattr(exponent, "size", 1) != 1
+
+
+def lp_pool_by_variable(input: Array, exponent: Array, windows: Windows) -> Array:
+    volume = math.prod(per_axis(windows.kernel_size, windows.rank))
+    return (avg_pool(input**exponent, Divisor(), windows) * volume) ** (1 / exponent)
 
 
 def max_unpool(input: Array, indices: Array, size: Sequence[int]) -> Array:
-    return _call(_core.max_unpool, input, input, indices, size, False)
+    return _call(input, _core.max_unpool, input, indices, size, False)
 
 
 def number_boxes(boxes: Sequence[Array]) -> Array:
@@ -78,29 +97,34 @@ def number_boxes(boxes: Sequence[Array]) -> Array:
     )
 
 
-def roi_pool(maps: Sequence[Array], boxes: Array, size: Sequence[int], how: RoiOptions) -> Any:
-    return _call(_core.roi_forward, maps[0], maps, boxes, size, False, how)
+def roi_pool(maps: Sequence[Array], boxes: Array, size: Sequence[int], options: RoiOptions) -> Array:
+    return _call(maps[0], _core.roi_forward, maps, boxes, size, False, options)[0]
 
 
-def _check_writable(out: Array) -> None:
+def scatter(self: Array, index: Array, src: Array, plan: Array, options: ScatterOptions) -> Array:
+    return _call(self, _core.scatter_reduce, self, index, src, plan, None, False, options)[0]
+
+
+def scatter_into(
+    out: Array, in_place: bool, self: Array, index: Array, src: Array, plan: Array, options: ScatterOptions
+) -> None:
     if _is_jax(out) or not getattr(out.flags, "writeable", True):
-        raise ValueError("out is read-only, but must be writable")
+        raise ValueError(f"{options.name}: out is read-only, but must be writable")
+    if self.ndim == 0:
+        self, out = self[None], out[None]
+    _call(self, _core.scatter_reduce, self, index, src, plan, out, False, options)
 
 
-def scatter(self: Array, index: Array, src: Array, out: Array, plan: Array, how: ScatterOptions, in_place: bool) -> Any:
-    if out is not None:
-        _check_writable(out)
-    return _call(_core.scatter_reduce, self, self, index, src, out, plan, False, how)
+def own_copy(index: Array) -> Array:
+    return index.copy()
 
 
-def scatter_plan(index: Array, size: int) -> tuple[Array, Array]:
-    return index.copy(), _call(_core.scatter_plan, index, index, size)
+def sort(index: Array, size: int) -> Array:
+    return _call(index, _core.scatter_plan, index, size)
 
 
-def assign(out: Array, result: Array, in_place: bool) -> Array:
-    _check_writable(out)
-    out[...] = result
-    return out
+def certainly(condition: bool) -> bool:
+    return condition
 
 
 def no_entries(self: Array, index: Array, src: Array, dim: int) -> tuple[Array, Array]:
@@ -113,7 +137,7 @@ def random_like(like: Array, shape: Sequence[int]) -> Array:
     return _namespace(like).asarray(samples, like.dtype)
 
 
-def widened_by_autocast(array: Array, **_: bool) -> Array:
+def widened_by_autocast(array: Array, on_cpu: bool = True, on_gpu: bool = False) -> Array:
     return array
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import millpond
 from millpond import _core
-from millpond._switch import FAMILIES
+from millpond._counts import FAMILIES
 
 _CONTESTANTS = ("torch", "torch-det", "compiled", "cudnn", "onnxruntime", "millpond", "enabled")
 

@@ -1,16 +1,57 @@
 """Finds the implementation that suits an array: PyTorch's, with derivatives, or the plain one for other libraries."""
 
 import sys
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Protocol
 
-# A torch.Tensor, or a NumPy, CuPy or JAX array. Results are of the same kind.
-Array: TypeAlias = Any
-
-_by_type: dict[type, Any] = {}
+from millpond._options import Array, RoiOptions, ScatterOptions
+from millpond._windows import Divisor, Windows
 
 
-def operators_for(array: Array) -> Any:
-    """The module `millpond._torch.operators` or `millpond._arrays`. Both have the same functions."""
+class Operators(Protocol):
+    """What the public functions need. The modules `millpond._torch.operators` and `millpond._arrays` both have it."""
+
+    def max_pool(self, input: Array, samples: Array, windows: Windows, /) -> Array: ...
+    def max_pool_with_indices(self, input: Array, samples: Array, windows: Windows, /) -> tuple[Array, Array]: ...
+    def avg_pool(self, input: Array, divisor: Divisor, windows: Windows, /) -> Array: ...
+    def lp_pool(self, input: Array, norm: float, windows: Windows, /) -> Array: ...
+    def max_unpool(self, input: Array, indices: Array, size: Sequence[int], /) -> Array: ...
+    def roi_pool(self, maps: Sequence[Array], boxes: Array, size: Sequence[int], options: RoiOptions, /) -> Array: ...
+    def scatter(self, base: Array, index: Array, src: Array, plan: Array, options: ScatterOptions, /) -> Array: ...
+    def scatter_into(
+        self, out: Array, in_place: bool, base: Array, index: Array, src: Array, plan: Array, options: ScatterOptions, /
+    ) -> None:
+        """`in_place` says that `out` is `base`, and that autograd follows the update."""
+
+    def own_copy(self, index: Array, /) -> Array: ...
+    def sort(self, index: Array, size: int, /) -> Array:
+        """The plan of a 1-D index, or None if its values cannot be read now."""
+
+    def number_boxes(self, boxes: Sequence[Array], /) -> Array:
+        """One array of boxes per image, as rows that start with the image's number."""
+
+    def no_entries(self, base: Array, index: Array, src: Array, dim: int, /) -> tuple[Array, Array]:
+        """An empty index may have any rank and dtype. This index and src fit `base`, and mean the same."""
+
+    def certainly(self, condition: bool, /) -> bool:
+        """False also if a tracer cannot tell yet, as for sizes that depend on data."""
+
+    def is_variable(self, exponent: Array, /) -> bool:
+        """Whether an Lp exponent is more than a number: it broadcasts, or may be learned."""
+
+    def lp_pool_by_variable(self, input: Array, exponent: Array, windows: Windows, /) -> Array: ...
+    def random_like(self, like: Array, shape: Sequence[int], /) -> Array: ...
+    def widened_by_autocast(self, array: Array, /, on_cpu: bool = True, on_gpu: bool = False) -> Array:
+        """For the operators that autocast runs in float32."""
+
+    def promoted_by_autocast(self, first: Array, second: Array, /) -> tuple[Array, Array]:
+        """For the operators that a GPU's autocast runs in the wider of two types."""
+
+
+_by_type: dict[type, Operators] = {}
+
+
+def operators_for(array: Array) -> Operators:
     if type(array) in _by_type:
         return _by_type[type(array)]
     if sys.modules.get("torch") is not None and isinstance(array, sys.modules["torch"].Tensor):

@@ -1,12 +1,11 @@
 """The scatter reductions of torch. All become one call, whose index has the rank of `src`."""
 
+import math
 import operator
-from typing import Any, TypeAlias
+from collections.abc import Mapping
 
-from millpond._frameworks import Array, operators_for
-
-# (operator name, dim, reduce, include_self, alpha)
-ScatterOptions: TypeAlias = tuple[str, int, str, bool, float]
+from millpond._frameworks import operators_for
+from millpond._options import Array, ScatterOptions
 
 REDUCTIONS = {name: name for name in ("sum", "prod", "mean", "amax", "amin")} | {"max": "amax", "min": "amin"}
 
@@ -24,12 +23,26 @@ class ScatterPlan:
                 "but the index must have one axis and the size must not be negative"
             )
         self._size = operator.index(size)
-        self._index, self._sorted = operators_for(index).scatter_plan(index, self._size)
+        self._index = operators_for(index).own_copy(index)
+        self._sorted = operators_for(index).sort(self._index, self._size)
 
     @property
     def size(self) -> int:
         """The number of targets."""
         return self._size
+
+    def _index_and_sort(self) -> tuple[Array, Array]:
+        if self._sorted is None and (sort := operators_for(self._index).sort(self._index, self._size)) is not None:
+            self._sorted = sort
+        return self._index, self._sorted
+
+    def __getstate__(self) -> dict[str, Array]:
+        return {"_size": self._size, "_index": self._index}
+
+    def __setstate__(self, state: Mapping[str, Array]) -> None:
+        # The bytes of a sort hold for one build only. It is made anew on first use: until a file has been read to its
+        # end, the index may not have its values.
+        self._size, self._index, self._sorted = state["_size"], state["_index"], None
 
 
 class BadShape(IndexError, RuntimeError):
@@ -55,59 +68,69 @@ def _reduction(name: str, reduce: str) -> str:
     return REDUCTIONS[reduce]
 
 
-def _run(input: Array, index: Array, src: Array, out: Array, plan: Array, how: ScatterOptions, in_place: bool) -> Array:
+def _run(
+    input: Array, index: Array, src: Array, plan: Array, options: ScatterOptions, out: Array, in_place: bool
+) -> Array:
     operators = operators_for(input)
-    if input.ndim > 0:
-        return operators.scatter(input, index, src, out, plan, how, in_place)[0]
-    if out is None:
-        return operators.scatter(input[None], index, src, None, plan, how, False)[0].reshape(())
-    return operators.assign(out, _run(input, index, src, None, plan, how, False), in_place)
+    if out is not None:
+        operators.scatter_into(out, in_place, input, index, src, plan, options)
+        return out
+    if input.ndim == 0:
+        return operators.scatter(input[None], index, src, plan, options).reshape(())
+    return operators.scatter(input, index, src, plan, options)
 
 
-def by_vector(
-    input: Array, index: Any, source: Array, out: Array, how: ScatterOptions, in_place: bool = False
+def by_slice(
+    input: Array, index: Array, source: Array, options: ScatterOptions, out: Array = None, in_place: bool = False
 ) -> Array:
     """Reduces whole slices of `source`, with one index value each."""
-    name, dim = how[0], wrap_dim(how[0], how[1], input.ndim)
-    shape, plan = tuple(input.shape) or (1,), None
+    name, dim, shape, plan = options.name, options.dim, tuple(input.shape) or (1,), None
     if isinstance(index, ScatterPlan):
         if index.size != shape[dim]:
             raise RuntimeError(f"{name}: the plan has size {index.size}, but must match self's {shape[dim]} along dim")
-        index, plan = index._index, index._sorted
+        index, plan = index._index_and_sort()
     if index.ndim > 1:
         raise BadShape(f"{name}: index has shape {list(index.shape)}, but must be a vector")
     index = index if index.ndim else index[None]
     source = source if source.ndim else source[None]
-    wanted = (*shape[:dim], index.shape[0], *shape[dim + 1 :])
-    if source.shape != wanted:
+    wanted, certainly = (*shape[:dim], index.shape[0], *shape[dim + 1 :]), operators_for(input).certainly
+    if source.ndim != len(wanted) or any(certainly(a != b) for a, b in zip(source.shape, wanted, strict=True)):
         raise BadShape(
             f"{name}: source has shape {list(source.shape)}, but must have shape {list(wanted)}: "
             "that of self, with the length of index along dim"
         )
-    return _run(input, along(index, dim, len(shape)), source, out, plan, (name, dim, *how[2:]), in_place)
+    return _run(input, along(index, dim, len(shape)), source, plan, options, out, in_place)
 
 
-def by_element(input: Array, index: Any, src: Array, out: Array, how: ScatterOptions, in_place: bool = False) -> Array:
+def by_element(
+    input: Array, index: Array, src: Array, options: ScatterOptions, out: Array = None, in_place: bool = False
+) -> Array:
     """Reduces the elements of `src` that `index` covers."""
     if isinstance(index, ScatterPlan):
-        return by_vector(input, index, src, out, how, in_place)
-    name, dim = how[0], wrap_dim(how[0], how[1], input.ndim)
+        return by_slice(input, index, src, options, out, in_place)
+    operators = operators_for(input)
+    certainly = operators.certainly
     index = index if index.ndim else index[None]
     src = src if src.ndim else src[None]
-    if 0 in index.shape:
-        index, src = operators_for(input).no_entries(input, index, src, dim)
-    elif index.shape != src.shape:
-        if index.ndim != src.ndim or any(index.shape[axis] > src.shape[axis] for axis in range(src.ndim)):
+    lengths = list(zip(index.shape, src.shape, strict=False))
+    if certainly(math.prod(index.shape) == 0):
+        index, src = operators.no_entries(input, index, src, options.dim)
+    elif index.ndim != src.ndim or not all(certainly(covered == whole) for covered, whole in lengths):
+        if index.ndim != src.ndim or any(certainly(covered > whole) for covered, whole in lengths):
             raise RuntimeError(
-                f"{name}: index has shape {list(index.shape)}, but must have the rank of src, "
+                f"{options.name}: index has shape {list(index.shape)}, but must have the rank of src, "
                 f"{list(src.shape)}, and be no larger on any axis"
             )
         src = src[tuple(slice(length) for length in index.shape)]
-    return _run(input, index, src, out, None, (name, dim, *how[2:]), in_place)
+    return _run(input, index, src, None, options, out, in_place)
 
 
-def reducing(name: str, dim: int, reduce: str, include_self: bool) -> ScatterOptions:
-    return name, dim, _reduction(name, reduce), bool(include_self), 1
+def summing(name: str, input: Array, dim: int, alpha: float = 1) -> ScatterOptions:
+    return ScatterOptions(name, wrap_dim(name, dim, input.ndim), "sum", True, alpha)
+
+
+def reducing(name: str, input: Array, dim: int, reduce: str, include_self: bool = True) -> ScatterOptions:
+    return ScatterOptions(name, wrap_dim(name, dim, input.ndim), _reduction(name, reduce), bool(include_self))
 
 
 def scatter_reduce(
@@ -121,21 +144,22 @@ def scatter_reduce(
     out: Array = None,
 ) -> Array:
     """Reduces each element of `src` into the target that `index` names along `dim`, as torch.scatter_reduce does."""
-    return by_element(input, index, src, out, reducing("scatter_reduce", dim, reduce, include_self))
+    return by_element(input, index, src, reducing("scatter_reduce", input, dim, reduce, include_self), out)
 
 
 def scatter_add(input: Array, dim: int, index: Array | ScatterPlan, src: Array, *, out: Array = None) -> Array:
     """Adds each element of `src` to the target that `index` names along `dim`, as torch.scatter_add does."""
     if out is None and input.dtype != src.dtype:
         input, src = operators_for(input).promoted_by_autocast(input, src)
-    return by_element(input, index, src, out, ("scatter_add", dim, "sum", True, 1))
+    return by_element(input, index, src, summing("scatter_add", input, dim), out)
 
 
 def index_add(
     input: Array, dim: int, index: Array | ScatterPlan, source: Array, *, alpha: float = 1, out: Array = None
 ) -> Array:
     """Adds `alpha` times each slice of `source` to the one that `index` names along `dim`, as torch.index_add does."""
-    return by_vector(input, index, source, out, ("index_add", dim, "sum", True, alpha))
+    alpha = alpha.item() if hasattr(alpha, "item") and not isinstance(alpha, (int, float)) else alpha
+    return by_slice(input, index, source, summing("index_add", input, dim, alpha), out)
 
 
 def index_reduce(
@@ -149,4 +173,4 @@ def index_reduce(
     out: Array = None,
 ) -> Array:
     """Reduces each slice of `source` into the slice that `index` names along `dim`, as torch.index_reduce does."""
-    return by_vector(input, index, source, out, reducing("index_reduce", dim, reduce, include_self))
+    return by_slice(input, index, source, reducing("index_reduce", input, dim, reduce, include_self), out)

@@ -1,31 +1,26 @@
 """Turning the drop-in on and off."""
 
 import threading
-from collections import Counter
 from collections.abc import Iterable
-from contextlib import ExitStack
 
-FAMILIES = ("pool", "roi", "scatter")
-
-served: Counter[str] = Counter()
-passed_on: Counter[str] = Counter()
+from millpond._counts import FAMILIES, totals
+from millpond._interrupts import deferred_interrupts
 
 _lock = threading.RLock()
 _enabled: frozenset[str] = frozenset()
-_undo = ExitStack()
+_is_settled = True  # False if a switch was interrupted. The next one then finishes or undoes it.
 
 
 def _switch_to(families: frozenset[str]) -> None:
-    global _enabled, _undo
+    global _enabled, _is_settled
     with _lock:
-        if families == _enabled:
+        if families == _enabled and _is_settled:
             return
-        from millpond._torch import drop_in
-
-        _undo.close()
-        _enabled = frozenset()
-        _undo = drop_in.install(families)
-        _enabled = families
+        _is_settled = False
+        with deferred_interrupts():
+            from millpond._torch import drop_in
+        drop_in.switch_to(families)
+        _enabled, _is_settled = families, True
 
 
 class _Restore:
@@ -45,7 +40,10 @@ def enable(only: str | Iterable[str] | None = None) -> _Restore:
     """Routes PyTorch's and torchvision's pooling, ROI and scatter operators to millpond, in every thread.
 
     `only` names the families to route, of "pool", "roi" and "scatter"; the others go back to stock. In a `with`
-    statement, leaving the block restores what was routed before it. Call this while no other thread runs operators.
+    statement, leaving the block restores what was routed before it.
+
+    The first call on a machine compiles the native adapter, which takes half a minute. The first that routes a family
+    needs other threads to run no operators; with the adapter, later calls do not.
     """
     families = frozenset(FAMILIES if only is None else [only] if isinstance(only, str) else only)
     if not families <= set(FAMILIES):
@@ -63,4 +61,4 @@ def disable() -> None:
 
 def stats() -> dict[str, dict[str, int]]:
     """Counts the stock calls that reached millpond: `{"served": {operator: calls}, "passed_on": {operator: calls}}`."""
-    return {"served": dict(served), "passed_on": dict(passed_on)}
+    return totals()

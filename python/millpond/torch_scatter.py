@@ -4,15 +4,16 @@ Wherever `index` is 1-D it may also be a millpond.ScatterPlan. Without `dim_size
 index, which waits for a GPU.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from millpond._options import ScatterOptions
 from millpond._scatter import ScatterPlan, along, wrap_dim
-from millpond._torch import internals, scatter_fused
-from millpond._torch.scatter import gather
+from millpond._torch.operators import scatter_into
+from millpond._torch.scatter_operators import gather, scatter_with_winners, softmax
 
 __all__ = [
     "gather_coo",
@@ -60,7 +61,7 @@ class _Groups:
         if isinstance(index, ScatterPlan):
             if size not in (None, index.size):
                 raise RuntimeError(f"{name}: the output has length {size}, but must have the plan's size, {index.size}")
-            size, self.plan, index = index.size, index._sorted, index._index
+            size, (index, self.plan) = index.size, index._index_and_sort()
         if size is None:
             size = int(index.max()) + 1 if index.numel() > 0 else 0
         self.index = _spread_over(index, self.dim, src.shape)
@@ -69,21 +70,26 @@ class _Groups:
     def filled(self, like: Tensor, value: float) -> Tensor:
         return like.new_full((), value).expand(self.shape)
 
-    def reduce(self, src: Tensor, reduce: str, empty: float = 0, into: Tensor | None = None) -> tuple[Tensor, Any]:
-        base = self.filled(src, empty) if into is None else into
-        how = (self.name, self.dim, reduce, into is not None or reduce in ("sum", "prod"), 1)
-        return scatter_fused.scatter(base, self.index, src, into, self.plan, how, into is not None)
+    def reduce_with_winners(self, src: Tensor, reduce: str, empty: float = 0) -> tuple[Tensor, Tensor]:
+        options = ScatterOptions(self.name, self.dim, reduce, reduce in ("sum", "prod"))
+        return scatter_with_winners(self.filled(src, empty), self.index, src, self.plan, options)
+
+    def reduce(self, src: Tensor, reduce: str, empty: float = 0, into: Tensor | None = None) -> Tensor:
+        if into is None:
+            values, _ = self.reduce_with_winners(src, reduce, empty)
+            return values
+        scatter_into(into, True, into, self.index, src, self.plan, ScatterOptions(self.name, self.dim, reduce))
+        return into
 
     def counts(self, dtype: torch.dtype) -> Tensor:
         """With length 1 along the axes over which the index is spread."""
         kept = [length if axis == self.dim or self.index.stride(axis) else 1 for axis, length in enumerate(self.shape)]
         index = self.index[tuple(slice(None if axis == self.dim else length) for axis, length in enumerate(kept))]
-        one, how = index.new_ones((), dtype=dtype), (self.name, self.dim, "sum", True, 1)
-        return scatter_fused.scatter(one.new_zeros(kept), index, one.expand(index.shape), None, self.plan, how, False)[
-            0
-        ]
+        one, options = index.new_ones((), dtype=dtype), ScatterOptions(self.name, self.dim)
+        counts, _ = scatter_with_winners(one.new_zeros(kept), index, one.expand(index.shape), self.plan, options)
+        return counts
 
-    def spread(self, values: Tensor) -> Any:
+    def spread(self, values: Tensor) -> Tensor:
         return gather(values, self.index, self.plan, self.index.shape, self.dim)
 
 
@@ -95,7 +101,7 @@ def scatter_sum(
     src: Tensor, index: _Index, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     """The sum of each group, added to `out` if that is given."""
-    return _Groups("scatter_sum", src, index, dim, out, dim_size).reduce(src, "sum", 0, out)[0]
+    return _Groups("scatter_sum", src, index, dim, out, dim_size).reduce(src, "sum", 0, out)
 
 
 scatter_add = scatter_sum
@@ -105,7 +111,7 @@ def scatter_mul(
     src: Tensor, index: _Index, dim: int = -1, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     """The product of each group, multiplied into `out` if that is given."""
-    return _Groups("scatter_mul", src, index, dim, out, dim_size).reduce(src, "prod", 1, out)[0]
+    return _Groups("scatter_mul", src, index, dim, out, dim_size).reduce(src, "prod", 1, out)
 
 
 def scatter_mean(
@@ -114,18 +120,18 @@ def scatter_mean(
     """The mean of each group, or 0. A given `out` joins the sum but not the count."""
     groups = _Groups("scatter_mean", src, index, dim, out, dim_size)
     if out is None:
-        return groups.reduce(src, "mean")[0]
+        return groups.reduce(src, "mean")
     counts = groups.counts(torch.int64).clamp(min=1)
     if not src.is_floating_point():
-        return out.copy_(groups.reduce(src.long(), "sum")[0].add_(out).div(counts, rounding_mode="floor"))
-    return out.copy_((groups.reduce(_widened(src), "sum")[0] + out) / counts)
+        return out.copy_(groups.reduce(src.long(), "sum").add_(out).div(counts, rounding_mode="floor"))
+    return out.copy_((groups.reduce(_widened(src), "sum") + out) / counts)
 
 
 def _extreme(
     name: str, src: Tensor, index: _Index, dim: int, out: Tensor | None, size: int | None
 ) -> tuple[Tensor, Tensor]:
     groups = _Groups(f"scatter_{name}", src, index, dim, out, size)
-    values, winners = groups.reduce(src, f"first_{name}")
+    values, winners = groups.reduce_with_winners(src, f"first_{name}")
     found = winners > 0
     if out is not None:
         found &= ~(out >= values if name == "max" else out <= values) & ~out.isnan()
@@ -147,24 +153,20 @@ def scatter_max(
     return _extreme("max", src, index, dim, out, dim_size)
 
 
-_BY_NAME: dict[str, Callable[..., Any]] = {
-    "sum": scatter_sum,
-    "add": scatter_sum,
-    "mul": scatter_mul,
-    "mean": scatter_mean,
-    "min": scatter_min,
-    "max": scatter_max,
-}
+class _Reduced(NamedTuple):
+    values: Tensor
+    positions: Tensor | None = None  # For a minimum or a maximum.
 
 
-def _named(name: str, reduce: str) -> Callable[..., Any]:
-    if reduce not in _BY_NAME:
-        raise ValueError(f"{name}: reduce is {reduce!r}, but must be one of {', '.join(_BY_NAME)}")
-    return _BY_NAME[reduce]
-
-
-def _values(result: Any) -> Any:
-    return result[0] if isinstance(result, tuple) else result
+def _reduced(
+    name: str, reduce: str, src: Tensor, index: _Index, dim: int, out: Tensor | None, size: int | None
+) -> _Reduced:
+    if reduce in ("min", "max"):
+        return _Reduced(*_extreme(reduce, src, index, dim, out, size))
+    functions = {"sum": scatter_sum, "add": scatter_sum, "mul": scatter_mul, "mean": scatter_mean}
+    if reduce not in functions:
+        raise ValueError(f"{name}: reduce is {reduce!r}, but must be one of sum, add, mul, mean, min, max")
+    return _Reduced(functions[reduce](src, index, dim, out, size))
 
 
 def scatter(
@@ -174,29 +176,27 @@ def scatter(
     out: Tensor | None = None,
     dim_size: int | None = None,
     reduce: str = "sum",
-) -> Any:
+) -> Tensor:
     """The values of scatter_sum, scatter_mul, scatter_mean, scatter_min or scatter_max."""
-    return _values(_named("scatter", reduce)(src, index, dim, out, dim_size))
+    return _reduced("scatter", reduce, src, index, dim, out, dim_size).values
 
 
 def _log_softmax(groups: _Groups, src: Tensor) -> Tensor:
-    shifted: Tensor = _widened(src) - groups.spread(groups.reduce(src.detach(), "amax")[0])
-    return shifted - groups.spread(groups.reduce(shifted, "logsumexp")[0])  # type: ignore[no-any-return]
+    shifted = _widened(src) - groups.spread(groups.reduce(src.detach(), "amax"))
+    return shifted - groups.spread(groups.reduce(shifted, "logsumexp"))
 
 
-def _float_groups(name: str, src: Tensor, *rest: Any) -> _Groups:
+def _float_groups(name: str, src: Tensor, index: _Index, dim: int, out: Tensor | None, size: int | None) -> _Groups:
     if not src.is_floating_point():
         raise ValueError(f"{name}: src has dtype {src.dtype}, but must be floating-point")
-    return _Groups(name, src, *rest)
+    return _Groups(name, src, index, dim, out, size)
 
 
-def scatter_softmax(src: Tensor, index: _Index, dim: int = -1, dim_size: int | None = None) -> Any:
+def scatter_softmax(src: Tensor, index: _Index, dim: int = -1, dim_size: int | None = None) -> Tensor:
     """The softmax within each group."""
     groups = _float_groups("scatter_softmax", src, index, dim, None, dim_size)
-    if torch.compiler.is_compiling() or not internals.are_plain(src, groups.index):
-        return _log_softmax(groups, src).exp().to(src.dtype)
-    softmax: Any = scatter_fused.FusedSoftmax.apply
-    return softmax(groups.filled(src, 0), groups.index, src, groups.dim, groups.plan)
+    # The derivative reads the softmax, so the caller gets a copy that it may change in place.
+    return softmax(src, groups.index, groups.plan, groups.shape, groups.dim).clone()
 
 
 def scatter_log_softmax(
@@ -217,8 +217,8 @@ def scatter_logsumexp(
     """log(sum(exp(x))) of each group, or 0. A given `out` joins its group. No `eps` is needed, so it is not used."""
     groups = _float_groups("scatter_logsumexp", src, index, dim, out, dim_size)
     if out is None:
-        return groups.reduce(src, "logsumexp")[0]
-    return out.copy_(torch.logaddexp(_widened(out).clone(), groups.reduce(_widened(src), "logsumexp", -torch.inf)[0]))
+        return groups.reduce(src, "logsumexp")
+    return out.copy_(torch.logaddexp(_widened(out).clone(), groups.reduce(_widened(src), "logsumexp", -torch.inf)))
 
 
 def scatter_std(
@@ -232,7 +232,7 @@ def scatter_std(
     """The standard deviation of each group, with torch_scatter's 1e-6 added to the count."""
     groups = _float_groups("scatter_std", src, index, dim, out, dim_size)
     wide = _widened(src)
-    squares = groups.reduce((wide - groups.spread(groups.reduce(wide, "mean")[0])).square(), "sum")[0]
+    squares = groups.reduce((wide - groups.spread(groups.reduce(wide, "mean"))).square(), "sum")
     counts = (groups.counts(torch.int64) - int(unbiased)).clamp(min=1).to(wide.dtype)
     deviation = ((squares if out is None else squares + out) / (counts + 1e-6)).sqrt()
     return deviation.to(src.dtype) if out is None else out.copy_(deviation)
@@ -242,12 +242,28 @@ def _last_axis(index: _Index) -> int:
     return 0 if isinstance(index, ScatterPlan) else index.ndim - 1
 
 
-def _segment_coo(reduce: str) -> Callable[..., Any]:
-    def segment(src: Tensor, index: _Index, out: Tensor | None = None, dim_size: int | None = None) -> Any:
-        """The reduction of each run of equal values along the last axis of a sorted index."""
-        return _named("segment_coo", reduce)(src, index, _last_axis(index), out, dim_size)
+def segment_sum_coo(src: Tensor, index: _Index, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+    """The sum of each run of equal values along the last axis of a sorted index."""
+    return scatter_sum(src, index, _last_axis(index), out, dim_size)
 
-    return segment
+
+def segment_mean_coo(src: Tensor, index: _Index, out: Tensor | None = None, dim_size: int | None = None) -> Tensor:
+    """The mean of each run of equal values along the last axis of a sorted index."""
+    return scatter_mean(src, index, _last_axis(index), out, dim_size)
+
+
+def segment_min_coo(
+    src: Tensor, index: _Index, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The least value of each run of equal values along the last axis of a sorted index, and its position."""
+    return scatter_min(src, index, _last_axis(index), out, dim_size)
+
+
+def segment_max_coo(
+    src: Tensor, index: _Index, out: Tensor | None = None, dim_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """The largest value of each run of equal values along the last axis of a sorted index, and its position."""
+    return scatter_max(src, index, _last_axis(index), out, dim_size)
 
 
 def _segment_numbers(indptr: Tensor, length: int) -> Tensor:
@@ -257,40 +273,55 @@ def _segment_numbers(indptr: Tensor, length: int) -> Tensor:
     return torch.where(numbers < 0, indptr.shape[-1] - 1, numbers)
 
 
-def _segment_csr(reduce: str) -> Callable[..., Any]:
-    def segment(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Any:
-        """The reduction of each range between neighbours along the last axis of `indptr`. It overwrites `out`."""
-        dim, count = indptr.ndim - 1, max(indptr.shape[-1] - 1, 0)
-        results = _named("segment_csr", reduce)(src, _segment_numbers(indptr, src.shape[dim]), dim, None, count + 1)
-        values = _values(results).narrow(dim, 0, count)
-        values = values.contiguous() if out is None else out.copy_(values)
-        return (values, results[1].narrow(dim, 0, count).contiguous()) if isinstance(results, tuple) else values
+def _segment_csr(reduce: str, src: Tensor, indptr: Tensor, out: Tensor | None) -> _Reduced:
+    dim, count = indptr.ndim - 1, max(indptr.shape[-1] - 1, 0)
+    numbers = _segment_numbers(indptr, src.shape[dim])
+    values, positions = _reduced("segment_csr", reduce, src, numbers, dim, None, count + 1)
+    values = values.narrow(dim, 0, count)
+    return _Reduced(
+        values.contiguous() if out is None else out.copy_(values),
+        None if positions is None else positions.narrow(dim, 0, count).contiguous(),
+    )
 
-    return segment
+
+def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
+    """The sum of each range along the last axis of `indptr`. It overwrites `out`."""
+    return _segment_csr("sum", src, indptr, out).values
 
 
-_SEGMENT_REDUCTIONS = ("sum", "add", "mean", "min", "max")
-segment_sum_coo, segment_add_coo, segment_mean_coo, segment_min_coo, segment_max_coo = map(
-    _segment_coo, _SEGMENT_REDUCTIONS
-)
-segment_sum_csr, segment_add_csr, segment_mean_csr, segment_min_csr, segment_max_csr = map(
-    _segment_csr, _SEGMENT_REDUCTIONS
-)
+def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
+    """The mean of each range along the last axis of `indptr`. It overwrites `out`."""
+    return _segment_csr("mean", src, indptr, out).values
+
+
+def segment_min_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The least value of each range along the last axis of `indptr`, and its position. It overwrites `out`."""
+    values, positions = _segment_csr("min", src, indptr, out)
+    return values, cast(Tensor, positions)
+
+
+def segment_max_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The largest value of each range along the last axis of `indptr`, and its position. It overwrites `out`."""
+    values, positions = _segment_csr("max", src, indptr, out)
+    return values, cast(Tensor, positions)
+
+
+segment_add_coo, segment_add_csr = segment_sum_coo, segment_sum_csr
 
 
 def segment_coo(
     src: Tensor, index: _Index, out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum"
-) -> Any:
+) -> Tensor:
     """The values of segment_sum_coo, segment_mean_coo, segment_min_coo or segment_max_coo."""
-    return _values(_segment_coo(reduce)(src, index, out, dim_size))
+    return _reduced("segment_coo", reduce, src, index, _last_axis(index), out, dim_size).values
 
 
-def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Any:
+def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum") -> Tensor:
     """The values of segment_sum_csr, segment_mean_csr, segment_min_csr or segment_max_csr."""
-    return _values(_segment_csr(reduce)(src, indptr, out))
+    return _segment_csr(reduce, src, indptr, out).values
 
 
-def gather_coo(src: Tensor, index: _Index, out: Tensor | None = None) -> Any:
+def gather_coo(src: Tensor, index: _Index, out: Tensor | None = None) -> Tensor:
     """The slice of `src` that each value along the last axis of `index` names."""
     dim, length = _last_axis(index), (index._index if isinstance(index, ScatterPlan) else index).shape[-1]
     like = src.new_empty(()).expand(*src.shape[:dim], length, *src.shape[dim + 1 :])
@@ -298,7 +329,7 @@ def gather_coo(src: Tensor, index: _Index, out: Tensor | None = None) -> Any:
     return values if out is None else out.copy_(values)
 
 
-def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Any:
+def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Repeats each slice of `src` over its range in `indptr`. Positions in no range get 0."""
     dim = indptr.ndim - 1
     length = out.shape[dim] if out is not None else int(indptr.flatten()[-1]) if indptr.numel() > 0 else 0

@@ -31,6 +31,18 @@ void force_kernel(std::string_view kernel);
 enum class Stage { kCheck, kChoose, kRun };
 Stage& last_stage();
 
+// Sets the last stage while it lives.
+class StageLimit {
+ public:
+  explicit StageLimit(Stage stage) : before_(last_stage()) { last_stage() = stage; }
+  ~StageLimit() { last_stage() = before_; }
+  StageLimit(const StageLimit&) = delete;
+  StageLimit& operator=(const StageLimit&) = delete;
+
+ private:
+  Stage before_;
+};
+
 // Remembers the choice, and prints it if MILLPOND_TRACE is set.
 void note_choice(const char* kernel, const char* reason);
 const char* last_kernel();

@@ -3,6 +3,7 @@
 
 #include "core/checks.h"
 #include "pool/problem.h"
+#include "pool/window_counts.h"
 
 namespace millpond::pool {
 namespace {
@@ -18,7 +19,8 @@ Long value_for(const char* name, const Dims& values, int rank, int axis, Long le
 
 void pad(Axis<Long>& axis, const PoolWindows& windows, int number, Long extent) {
   if (windows.rule == WindowRule::kSame) {
-    const Long total = greater<Long>((ceil_div(axis.length, axis.stride) - 1) * axis.stride + extent - axis.length, 0);
+    const Long total =
+        greater<Long>((count_same_windows(axis.length, axis.stride) - 1) * axis.stride + extent - axis.length, 0);
     axis.before = total / 2;
     axis.after = total - axis.before;
   } else if (windows.rule == WindowRule::kPadded) {
@@ -36,15 +38,14 @@ Axis<Long> sliding_axis(Long length, const PoolWindows& windows, int number) {
   axis.taps = value_for("kernel_size", windows.kernel_size, windows.rank, number, 1);
   axis.stride = value_for("stride", windows.stride, windows.rank, number, 1, axis.taps);
   axis.dilation = value_for("dilation", windows.dilation, windows.rank, number, 1, 1);
-  const Long extent = (axis.taps - 1) * axis.dilation + 1;
+  const Long extent = window_extent(axis.taps, axis.dilation);
   pad(axis, windows, number, extent);
 
   const Long slack = length + axis.before + axis.after - extent + (windows.ceil_mode ? axis.stride - 1 : 0);
   require(slack >= 0, "the output would be empty: kernel_size[", number, "] = ", axis.taps, " with dilation ",
           axis.dilation, " spans ", extent, " elements, but the padded input has only ",
           length + axis.before + axis.after);
-  axis.outputs = slack / axis.stride + 1;
-  if (windows.ceil_mode && (axis.outputs - 1) * axis.stride >= length + axis.before) --axis.outputs;
+  axis.outputs = count_windows(length, extent, axis.stride, axis.before, axis.after, windows.ceil_mode);
   // Values that no window uses would only overflow offsets, and keep tuned kernels from applying.
   if (axis.taps == 1) axis.dilation = 1;
   if (axis.outputs == 1) axis.stride = lesser(axis.stride, extent);
@@ -55,8 +56,7 @@ Axis<Long> counted_axis(Long length, const PoolWindows& windows, int number) {
   require(length <= kMaxInt, "pooled axis ", number, " has length ", length, ", but may have at most 2^31 - 1");
   const Long outputs = value_for("output_size", windows.output_size, windows.rank, number, 0);
   if (windows.rule == WindowRule::kAdaptive) {
-    const Long bins = greater<Long>(outputs, 1);
-    const Long longest = length % bins == 0 ? length / bins : lesser(ceil_div(length, bins) + 1, length);
+    const Long longest = longest_adaptive_window(length, outputs);
     return {length, outputs, longest, longest, 1, 0, 0};
   }
   const Long kernel = value_for("kernel_size", windows.kernel_size, windows.rank, number, 1);

@@ -18,6 +18,7 @@ import millpond
 import millpond.torch_scatter
 from millpond import _cli, _core
 from millpond._bench.workloads import WORKLOADS
+from millpond._torch import adapter
 from millpond._torch.runtime import NATIVE
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -97,7 +98,10 @@ def chosen_kernels():
     chosen = {}
     _core.limit_instruction_set("avx2")
     try:
-        with mock.patch.multiple("millpond._bench.workloads", features=_unfilled, destinations=_no_destinations):
+        with (
+            adapter.standing_aside(),
+            mock.patch.multiple("millpond._bench.workloads", features=_unfilled, destinations=_no_destinations),
+        ):
             for device, shrink in (("cuda", 1), ("cpu", 16)):
                 NATIVE.only_choose_for(device)
                 for workload in WORKLOADS:

@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 
 from millpond._errors import device_checks
-from millpond._torch import metal, runtime
+from millpond._torch import adapter, metal, runtime
 
 HERE = pathlib.Path(__file__).parent
 BUILDS = HERE.parents[1] / "build" / "metal-simulator"
@@ -122,7 +122,10 @@ def simulating(simulator=None):
     guarded = (simulator or _faithful()).guarded
     device_checks.append(guarded.device.check_errors)
     try:
-        with mock.patch.multiple(runtime, is_metal=lambda tensor: True, guarded_metal=lambda: guarded):
+        with (
+            adapter.standing_aside(),
+            mock.patch.multiple(runtime, is_metal=lambda tensor: True, guarded_metal=lambda: guarded),
+        ):
             yield
     finally:
         device_checks.pop()

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 
 import pytest
 import simulator
@@ -10,6 +11,7 @@ from support import FLOATS, INSTRUCTION_SETS
 
 import millpond
 from millpond import _core
+from millpond._torch import adapter, definitions
 
 # How many problems each property test draws, as a multiple of its own count.
 EFFORT = float(os.environ.get("MILLPOND_TEST_EFFORT", "1"))
@@ -98,3 +100,29 @@ def api(request):
     if request.param == "enabled":
         millpond.enable()
     return millpond if request.param == "millpond" else stock_api()
+
+
+def skip_without_adapter():
+    if adapter.current is None:
+        pytest.skip(f"there is no adapter, as {adapter.absence}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _adapter_from_the_start():
+    """So that no test depends on whether an earlier one built it. MILLPOND_ADAPTER=0 runs them all without."""
+    definitions.define_all_with_adapter()
+    if shutil.which(os.environ.get("CXX", "c++")) and os.environ.get("MILLPOND_ADAPTER") != "0":
+        assert adapter.current is not None, adapter.absence
+
+
+@pytest.fixture
+def native():
+    skip_without_adapter()
+
+
+@pytest.fixture(params=["adapter", "general"])
+def path(request):
+    if request.param == "adapter":
+        skip_without_adapter()
+    with adapter.standing_aside() if request.param == "general" else contextlib.nullcontext():
+        yield request.param

@@ -1,7 +1,17 @@
 """The conformance cases, through the millpond functions and through stock's under enable()."""
 
 import pytest
-from conformance import large_cases, pool_cases, repeat_cases, roi_cases, scatter_cases
+import torch
+from conformance import (
+    autograd_cases,
+    graph_cases,
+    large_cases,
+    parity_cases,
+    pool_cases,
+    repeat_cases,
+    roi_cases,
+    scatter_cases,
+)
 
 import millpond
 
@@ -20,4 +30,18 @@ def test_case(target, api, case):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", LARGE, ids=lambda case: case.__name__)
 def test_more_than_2_to_the_31_elements(device, api, case):
+    case(api, device)
+
+
+MODE_MODULES = (graph_cases, autograd_cases, parity_cases)
+MODE_CASES = [case for module in MODE_MODULES for name, case in vars(module).items() if name.startswith("case_")]
+NEED_STOCK_OPERATORS = ("case_aot_export", "case_onnx_export", "case_dtensor")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("case", MODE_CASES, ids=lambda case: case.__name__.removeprefix("case_"))
+def test_mode_case(device, path, api, case):
+    if api is millpond and case.__name__.startswith(NEED_STOCK_OPERATORS):
+        pytest.skip("the millpond functions are operators of their own, which only enable() hides")
+    torch.compiler.reset()
     case(api, device)

@@ -41,7 +41,7 @@ def test_switching_nests_and_restores():
         millpond.enable("pools")
 
 
-def test_what_is_not_ours_goes_to_stock_and_is_counted():
+def test_what_is_not_ours_goes_to_stock_and_is_counted(path):
     with millpond.enable():
         before = millpond.stats()["passed_on"].get("index_add", 0)
         assert torch.zeros(2, dtype=torch.cfloat).index_add(0, torch.tensor([1]), torch.tensor([1j])).tolist() == [
@@ -70,8 +70,10 @@ def arguments_for(operator, device):
     return values | ({"self": y, "output_size": [6] * rank} if "unpool" in name else {})
 
 
-@pytest.mark.parametrize("name", [route.operator for route in (*routes_pool.ROUTES, *routes_scatter.ROUTES)])
-def test_each_overload_is_served_with_stocks_result(device, name):
+@pytest.mark.parametrize(
+    "name", [route.operator.removeprefix("aten::") for route in (*routes_pool.ROUTES, *routes_scatter.ROUTES)]
+)
+def test_each_overload_is_served_with_stocks_result(device, path, name):
     base, _, overload = name.partition(".")
     operator = getattr(getattr(aten, base), overload or "default")
     values = arguments_for(operator, device)
@@ -92,7 +94,7 @@ def test_each_overload_is_served_with_stocks_result(device, name):
     assert_close(*results)
 
 
-def test_in_place_updates_follow_autograds_rules(device):
+def test_in_place_updates_follow_autograds_rules(device, path):
     index, src = torch.tensor([1, 1, 0], device=device), torch.randn(3, 2, device=device, requires_grad=True)
 
     def update(reduce):
@@ -124,7 +126,7 @@ def test_index_selects_gradient_is_served():
         assert "index_add_" in served_by(lambda: x.index_select(0, torch.tensor([2, 2])).sum().backward())
 
 
-def test_training_keeps_a_byte_per_output_and_not_the_input(device, api):
+def test_training_keeps_a_byte_per_output_and_not_the_input(device, path, api):
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         y = api.max_pool2d(torch.randn(2, 3, 32, 32, device=device, requires_grad=True), 16, 8)
@@ -183,3 +185,42 @@ def test_forked_workers_can_call_us(api):
         timeout=60,
     )
     assert torch.equal(torch.stack(list(loader)), expected)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "refine_names"), reason="this torch has no named tensors")
+def test_named_tensors_go_to_stock(native):
+    x = torch.randn(1, 2, 4, 4).refine_names("N", "C", "H", "W")
+    with millpond.enable():
+        for leaf in (x, x.clone().requires_grad_()):
+            assert F.max_pool2d(leaf, 2).names == x.names
+            assert F.max_pool1d(leaf[0], 2).names == x.names[1:]
+        with torch.inference_mode():
+            assert F.max_pool2d(x, 2, return_indices=True)[1].names == x.names
+
+
+def test_what_is_beyond_our_limits_goes_to_stock(path):
+    x, many_axes = torch.randn(1, 1, 4, 4, requires_grad=True), torch.ones([1] * 17)
+    calls = [
+        lambda: torch.autograd.grad(torchvision.ops.roi_align(x, [x.new_tensor([[0, 0, 3, 3]])], 1, 1, 300).sum(), x),
+        lambda: many_axes.index_add(0, torch.tensor([0]), many_axes),
+    ]
+    for call in calls:
+        expected = call()
+        with millpond.enable():
+            assert served_by(call) == set()
+            assert_close(call(), expected)
+
+
+@pytest.mark.slow
+def test_more_entries_than_the_core_takes_go_to_stock(path):
+    index, ones = (torch.full((), value).expand(2**31) for value in (0, 1))
+    with millpond.enable():
+        assert served_by(lambda: assert_close(torch.tensor([0]).scatter_add(0, index, ones).item(), 2**31)) == set()
+
+
+def test_an_inference_tensor_is_not_written_outside_inference_mode(path):
+    with torch.inference_mode():
+        table = torch.zeros(2)
+    with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+        millpond.index_add(table, 0, torch.tensor([1]), torch.ones(1), out=table)
+    assert not table.any()

@@ -32,7 +32,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_refusals(api, message):
+def test_refusals(path, api, message):
     with millpond.enable(only=()), pytest.raises((RuntimeError, IndexError)) as stock:
         REFUSED[message](STOCK)
     with pytest.raises(stock.type, match=message):

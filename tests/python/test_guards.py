@@ -1,5 +1,7 @@
 """Holds the build to the records in tests/guards. After a change that is meant, `make records` renews them."""
 
+import ast
+import graphlib
 import platform
 import shutil
 
@@ -47,3 +49,21 @@ def test_the_public_surface_only_grows():
     now, released = records.surface(), records.committed("surface")
     assert {name: now[name][: len(members)] for name, members in released.items() if name in now} == released
     assert now == released, "what was added is a promise too, and belongs in the record"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    root = records.ROOT / "python"
+    files = {".".join(path.relative_to(root).with_suffix("").parts): path for path in root.rglob("*.py")}
+    files = {name.removesuffix(".__init__"): path for name, path in files.items()}
+
+    def imports(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                for alias in node.names:
+                    is_module = f"{node.module}.{alias.name}" in (*files, "millpond._core")
+                    yield f"{node.module}.{alias.name}" if is_module else node.module
+
+    order = graphlib.TopologicalSorter({name: set(imports(path)) & files.keys() for name, path in files.items()})
+    assert set(order.static_order()) == files.keys()

@@ -71,7 +71,7 @@ BROKEN_POOLS = {
 def test_the_guard_keeps_a_broken_family_from_users(edit, reason):
     x = torch.randn(1, 2, 6, 6)
     expected = torch.nn.functional.max_pool2d(x, 2)
-    runtime._warn_once.cache_clear()
+    runtime.warn_once.cache_clear()
     with simulating(Simulator(edit)):
         with pytest.raises(RuntimeError, match=f"pool kernels failed their self-test.*{reason}"):
             millpond.max_pool2d(x, 2)

@@ -40,16 +40,16 @@ def bound(name, api):
 
 @every_call
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
-def test_eager_values_and_layout(device, api, name, layout):
+def test_eager_values_and_layout(device, path, api, name, layout):
     x = sample(device).contiguous(memory_format=layout)
     expected = on_stock(with_gradient, bound(name, STOCK), x.cpu())
     actual = with_gradient(bound(name, api), x)
     assert_close(actual, expected, check_device=False)
-    assert actual[0].is_contiguous() == expected[0].is_contiguous()
+    assert actual[0].is_contiguous() == on_stock(bound(name, STOCK), x).is_contiguous()
 
 
 @every_call
-def test_inference_mode(device, api, name):
+def test_inference_mode(device, path, api, name):
     x = sample(device)
     served = millpond.stats()["served"]
     with torch.inference_mode():
@@ -58,7 +58,7 @@ def test_inference_mode(device, api, name):
 
 
 @every_call
-def test_autocast(device, api, name):
+def test_autocast(device, path, api, name):
     x = sample(device, torch.bfloat16)
     with torch.autocast(device, torch.bfloat16):
         y, grad = with_gradient(bound(name, api), x)
@@ -79,7 +79,7 @@ def test_vmap_of_grad(device, api, name):
 
 @every_call
 def test_forward_mode(device, api, name):
-    if api is not millpond and ("roi" in name or name in ("scatter_prod", "index_reduce")):
+    if api is not millpond and ("roi" in name or name == "index_reduce"):
         pytest.skip("enable() leaves forward mode to stock, which has no rule for this operator")
     if name == "roi_pool":
         with pytest.raises(NotImplementedError, match="only defined for the averaging methods"):
@@ -100,7 +100,7 @@ def test_forward_mode(device, api, name):
 
 
 @pytest.mark.parametrize("name", NOT_ROI)
-def test_double_backward(device, api, name):
+def test_double_backward(device, path, api, name):
     assert torch.autograd.gradgradcheck(bound(name, api), sample(device).requires_grad_(), fast_mode=True)
 
 
@@ -244,3 +244,36 @@ def test_a_gpu_other_than_the_current_one(cuda, api, name):
     actual = CALLS[name](api, x.to("cuda:1"))
     assert (actual.device.index, torch.cuda.current_device()) == (1, 0)
     assert torch.equal(actual.cpu(), CALLS[name](api, x.to("cuda:0")).cpu())
+
+
+def test_forward_mode_nests(api):
+    x, index = torch.tensor([2.0, 3, 5], dtype=torch.float64), torch.zeros(3, dtype=torch.long)
+    product = lambda x: api.scatter_reduce(x.new_ones(1), 0, index, x, "prod")[0]  # noqa: E731
+    for outer, inner in ((torch.func.jacfwd,) * 2, (torch.func.jacfwd, torch.func.jacrev)):
+        assert outer(inner(product))(x).tolist() == [[0, 5, 3], [5, 0, 2], [3, 2, 0]]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "fractional_max_pool2d"])
+def test_the_torchscript_tracer_follows_new_values(api, name):
+    traced, x = torch.jit.trace(bound(name, api), sample(), check_trace=False), sample()
+    assert_close(traced(x), on_stock(CALLS[name], STOCK, x))
+
+
+@every_call
+def test_compiled_autograd(path, api, name):
+    torch.compiler.reset()
+    for x in (sample(), torch.randn(2, 4, 9, 11, dtype=torch.float64)):
+        loss = CALLS[name](api, x.requires_grad_()).square().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            loss.backward()
+        assert_close(x.grad, on_stock(with_gradient, bound(name, STOCK), x)[1])
+
+
+@every_call
+def test_batched_gradients(device, path, api, name):
+    x = sample(device).requires_grad_()
+    y = CALLS[name](api, x)
+    grads = torch.randn(3, *y.shape, dtype=y.dtype, device=device)
+    expected = torch.stack([torch.autograd.grad(y, x, grad, retain_graph=True)[0] for grad in grads])
+    assert_close(torch.autograd.grad(y, x, grads, is_grads_batched=True)[0], expected)

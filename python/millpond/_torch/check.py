@@ -1,11 +1,13 @@
 """`millpond check`: each device against the CPU, and the CPU against PyTorch."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
 
 import millpond
-from millpond._torch import runtime, self_test
+from millpond import _core
+from millpond._torch import adapter, definitions, runtime, self_test
 
 
 def _cpu_fault(family: str) -> str | None:
@@ -25,12 +27,20 @@ def _fault(family: str, device: str) -> str | None:
         return _cpu_fault(family)
     if device == "mps":
         return runtime.guarded_metal().fault_in(family)
-    return self_test.find_fault(family, device, runtime.NATIVE, runtime.NATIVE)
+    if torch.version.hip is not None:
+        return "there are no kernels for ROCm"
+    return _core.cuda_obstacle(torch.device(device).index) or self_test.find_fault(
+        family, device, runtime.NATIVE, runtime.NATIVE
+    )
 
 
 def check_devices(families: Sequence[str]) -> bool:
     """Prints a line per device, and returns whether any had a fault."""
-    print(f"torch {torch.__version__}")
+    print(f"torch {torch.__version__}", flush=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="millpond has no native adapter")
+        native = definitions.define_all_with_adapter(retry=True)
+    print(f"adapter: {native.path if native else f'none, as {adapter.absence}'}")
     devices = {"cpu": f"{torch.get_num_threads()} threads"}
     devices |= {f"cuda:{number}": torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())}
     devices |= {"mps": "Metal"} if torch.backends.mps.is_available() else {}

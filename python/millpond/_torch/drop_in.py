@@ -1,59 +1,108 @@
-"""Installs the routes and patches of the chosen families, and returns how to undo that."""
+"""Brings the dispatcher, the patches and torch.compile's caches in line with the families that are wanted.
 
-import contextlib
+Every step may be repeated, so a switch that was interrupted is mended by the next.
+"""
+
 import importlib
 import importlib.util
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import torch
 import torch.compiler.config
 
-import millpond
-from millpond import _core
-from millpond._torch import internals, patches, routes_pool, routes_roi, routes_scatter
-from millpond._torch.routing import register
+from millpond._interrupts import deferred_interrupts
+from millpond._torch import (
+    adapter,
+    definitions,
+    internals,
+    patches,
+    routes_pool,
+    routes_roi,
+    routes_scatter,
+    routing,
+    runtime,
+)
+from millpond._version import __version__
+
+_ROUTES = {"pool": routes_pool.ROUTES, "roi": routes_roi.ROUTES, "scatter": routes_scatter.ROUTES}
 
 
-@contextlib.contextmanager
-def _separate_compiled_graphs(families: frozenset[str]) -> Iterator[None]:
-    """torch.compile's caches do not know of overrides, and would reuse a graph made with the other kernels."""
-    before = torch.compiler.config.cache_key_tag
-    torch.compiler.config.cache_key_tag = "-".join([before, "millpond", millpond.__version__, *sorted(families)])
-    internals.forget_compiled_graphs()
+class _Installation:
+    """A family's kernels. Under the adapter they stay for good; without it they go, as they would slow stock down."""
+
+    def __init__(self, family: str, device_keys: Sequence[str], native: adapter.Adapter | None) -> None:
+        slots = ((route, slot) for key in device_keys for route in _ROUTES[family] for slot in route.slots(key))
+        self._kernels = [routing.Kernel(family, route, slot) for route, slot in slots]
+        self.native = native
+        self._libraries: list[torch.library.Library] = []
+        self._is_registered = self._is_complete = False
+        for kernel in self._kernels if native is not None else ():
+            native.remember_stock(kernel.slot, family, kernel.stock is not None)  # type: ignore[union-attr]
+
+    def complete(self) -> None:
+        if not self._is_registered:
+            self._register()
+            self._is_registered = True
+        if self.native is not None and not self._is_complete:
+            self.native.cover(kernel.slot for kernel in self._kernels)
+            self._is_complete = True
+
+    def _register(self) -> None:
+        self._libraries.append(torch.library.Library(self._kernels[0].slot.operator.partition("::")[0], "IMPL"))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+            for kernel in self._kernels:
+                name = kernel.slot.operator.partition("::")[2]
+                self._libraries[-1].impl(name, kernel, kernel.slot.key, with_keyset=True, allow_override=True)
+
+    def remove(self) -> None:
+        self._is_registered = False
+        for library in self._libraries:
+            internals.destroy(library)
+
+
+_installed: dict[str, _Installation] = {}
+
+
+def _has_operators(family: str) -> bool:
+    if family != "roi":
+        return True
+    if importlib.util.find_spec("torchvision") is None:
+        return False
     try:
-        yield
-    finally:
-        torch.compiler.config.cache_key_tag = before
-        internals.forget_compiled_graphs()
+        with deferred_interrupts():
+            importlib.import_module("torchvision")
+    except (ImportError, RuntimeError) as error:  # As when it was built for another torch.
+        runtime.warn_once(f"millpond leaves the ROI operators alone, as torchvision cannot be imported: {error}")
+        return False
+    return hasattr(torch.ops.torchvision, "roi_align")
 
 
-def _device_keys() -> list[str]:
-    if _core.built_with_cuda():
-        return ["CPU", "CUDA"]
-    if torch.version.cuda is not None and torch.cuda.device_count() > 0:
-        warnings.warn("millpond was built without nvcc, so CUDA tensors stay with PyTorch's kernels", stacklevel=5)
-    return ["CPU", "MPS"] if torch.backends.mps.is_available() else ["CPU"]
+def _separate_compiled_graphs(families: frozenset[str]) -> None:
+    """torch.compile's caches do not know of overrides, and would reuse a graph made with the other kernels."""
+    theirs = re.sub(r"\[millpond .*?\]", "", torch.compiler.config.cache_key_tag)
+    ours = f"[millpond {__version__} {' '.join(sorted(families))}]" if families else ""
+    torch.compiler.config.cache_key_tag = theirs + ours
+    internals.forget_compiled_graphs()
 
 
-def install(families: frozenset[str]) -> contextlib.ExitStack:
-    keys = _device_keys()
-    device_types = [key.lower() for key in keys]
-    with contextlib.ExitStack() as undo, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-        if families:
-            undo.enter_context(_separate_compiled_graphs(families))
-        if "pool" in families:
-            register(undo.enter_context(internals.overriding("aten")), "pool", routes_pool.ROUTES, keys)
-            for rank in (1, 2, 3):
-                undo.enter_context(patches.patch_lp_pool(rank, device_types))
-        if "scatter" in families:
-            register(undo.enter_context(internals.overriding("aten")), "scatter", routes_scatter.ROUTES, keys)
-        if "roi" in families and importlib.util.find_spec("torchvision") is not None:
-            importlib.import_module("torchvision")  # Defines the operators.
-            library = undo.enter_context(internals.overriding("torchvision"))
-            register(library, "roi", routes_roi.ROUTES, keys)
-            routes_roi.skip_autocast_copy(library, keys)
-            undo.enter_context(patches.patch_pyramid(device_types))
-            undo.enter_context(patches.patch_deterministic_roi_align(device_types))
-        return undo.pop_all()
+def switch_to(wanted: frozenset[str]) -> None:
+    families = frozenset(filter(_has_operators, wanted))
+    if families:
+        native, device_keys = definitions.define_all_with_adapter(), runtime.keys_to_route()
+    for family in families:
+        if family not in _installed:
+            _installed[family] = _Installation(family, device_keys, native)
+        _installed[family].complete()
+    routing.enabled = families
+    if adapter.current is not None:
+        adapter.current.enable(families)
+    for family, installation in list(_installed.items()):
+        if family not in families and installation.native is None:
+            installation.remove()
+            del _installed[family]
+    for patch in patches.PATCHES:
+        patch.apply() if patch.family in families else patch.remove()
+    _separate_compiled_graphs(families)

@@ -2,32 +2,52 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 OLDEST_TORCH = (2, 10)
+TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 try:
-    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < OLDEST_TORCH:
+    if TORCH_VERSION < OLDEST_TORCH:
         raise AttributeError("it is too old")
+    from torch._functorch.utils import enable_single_level_autograd_function as enable_single_level_autograd_function
+    from torch._subclasses.fake_tensor import FakeTensor as _FakeTensor
+    from torch._subclasses.functional_tensor import FunctionalTensor as _FunctionalTensor
+    from torch.autograd.function import _SingleLevelFunction
+    from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+    from torch.utils._pytree import tree_map_only as tree_map_only
+
     _Key, _KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
     _keys_of = torch._C._dispatch_keys  # type: ignore[attr-defined]
     _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
     _active_modes = torch._C._len_torch_dispatch_stack
     _is_tracing = torch._C._is_tracing  # type: ignore[attr-defined]
     _func_is_active = torch._C._are_functorch_transforms_active
-    _tracing_context = torch._guards.TracingContext.try_get
-    _destroy = torch.library.Library._destroy
-    check: Callable[..., None] = torch._check
-    _traced_operators: Callable[[], Any] = torch._ops.get_cached_ops
-    _ = forward_ad._current_level, torch.library.get_kernel, torch.Tensor.__dlpack_c_exchange_api__
-except AttributeError as missing:
+    _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+    _current_compile_id = torch._guards.CompileContext.current_compile_id
+    _after_autograd = torch._C._after_autograd_keyset  # type: ignore[attr-defined]
+    _traced_operators: Callable[[], Iterable[torch._ops.OpOverload]] = torch._ops.get_cached_ops
+    destroy: Callable[[torch.library.Library], None] = torch.library.Library._destroy
+    below_autograd = torch._C._AutoDispatchBelowAutograd
+    set_forward_mode_enabled = forward_ad._set_fwd_grad_enabled
+    is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
+    compiled_autograd_key = torch.autograd.Function._compiled_autograd_key
+    USES_CXX11_ABI: bool = torch._C._GLIBCXX_USE_CXX11_ABI
+    _ = forward_ad._current_level, torch.library.get_kernel, Tensor.__dlpack_c_exchange_api__
+except (AttributeError, ImportError) as missing:
     raise RuntimeError(
         f"millpond needs torch 2.10 or later, and cannot use torch {torch.__version__}: {missing}"
     ) from None
+
+KeySet: TypeAlias = torch._C.DispatchKeySet
+Operator: TypeAlias = torch._ops.OpOverload
+SingleLevelFunction = _SingleLevelFunction
+without_modes = _disable_current_modes
 
 
 def _ordinary_keys() -> int:
@@ -42,60 +62,87 @@ _SPECIAL_KEYS = ~_ordinary_keys()
 _AUTOGRAD = _Key.AutogradFunctionality
 
 
+def forward_mode_is_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def transforms_are_active() -> bool:
     """Whether torch.func or forward mode may want a derivative that `requires_grad` does not show."""
-    return _func_is_active() or forward_ad._current_level >= 0
+    return _func_is_active() or forward_mode_is_active()
 
 
 def is_below_autograd() -> bool:
     return bool(_is_excluded(_AUTOGRAD))
 
 
-def has_ordinary_keys(keyset: Any) -> bool:
-    return not keyset.raw_repr() & _SPECIAL_KEYS
+def redispatch_below_autograd(operator: Operator, keys: KeySet, args: Iterable[object]) -> object:
+    with below_autograd():
+        return operator.redispatch(keys & _after_autograd, *args)
 
 
-def are_plain(*tensors: torch.Tensor | None) -> bool:
-    """Whether these tensors are their memory and no more, and nothing is watching operators."""
-    for tensor in tensors:
-        if tensor is not None and _keys_of(tensor).raw_repr() & _SPECIAL_KEYS:
-            return False
-    return not (_active_modes() or _is_tracing() or (transforms_are_active() and not is_below_autograd()))
+def are_real(*tensors: Tensor | None) -> bool:
+    """Whether these tensors are their memory and no more, and no tracer or transform is at work."""
+    if torch.compiler.is_compiling() or _is_tracing() or _func_is_active():
+        return False
+    if forward_mode_is_active() and not is_below_autograd():
+        return False
+    return not any(tensor is not None and _keys_of(tensor).raw_repr() & _SPECIAL_KEYS for tensor in tensors)
 
 
-def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`, less its search for torch.func's wrappers, which plain tensors are not."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type, misc, no-any-return]
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether, besides, no dispatch mode is watching operators."""
+    return are_real(*tensors) and not _active_modes()
 
 
-def is_compiler_tracing() -> bool:
-    """Whether torch.compile, and not torch.export, is making a graph."""
-    return _tracing_context() is not None and not torch.compiler.is_exporting() and not transforms_are_active()
+def can_be_read(*tensors: Tensor | None) -> bool:
+    """Whether these are real, and no dispatch mode is recording a graph that should not hold their values."""
+    return are_real(*tensors) and not any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
+def may_be_recomputed_unwatched(*tensors: Tensor | None) -> bool:
+    """Whether only dispatch modes keep these from being plain, in what may be one of a checkpoint's two passes.
+
+    The other pass may run without those modes, and both must save the same tensors. Tracers and selective checkpoints
+    watch both passes.
+    """
+    if not (_active_modes() and torch.is_grad_enabled() and _saved_tensor_hooks(False) and can_be_read(*tensors)):
+        return False
+    return not any(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
 
 
-def looks_channels_last(tensor: torch.Tensor) -> bool:
-    return bool(torch._prims_common.suggest_memory_format(tensor) != torch.contiguous_format)
+def is_compiler_tracing(*tensors: Tensor) -> bool:
+    """Whether torch.compile, and no exporter, is making a graph of these, and they are not of a subclass."""
+    if _current_compile_id() is None or torch.compiler.is_exporting() or transforms_are_active():
+        return False
+    return all(type(tensor) in (_FakeTensor, _FunctionalTensor, Tensor, torch.nn.Parameter) for tensor in tensors)
 
 
-@contextlib.contextmanager
-def overriding(namespace: str) -> Iterator[torch.library.Library]:
-    library = torch.library.Library(namespace, "IMPL")
-    try:
-        yield library
-    finally:
-        _destroy(library)  # type: ignore[no-untyped-call]
+def example_of(size: int | torch.SymInt) -> int | None:
+    """The value that a traced size had, without tying the graph to it. None if it depends on data."""
+    return size.node.hint if isinstance(size, (torch.SymInt, torch.SymFloat)) else size
+
+
+def certainly(condition: bool) -> bool:
+    if not torch.compiler.is_compiling() and not isinstance(condition, torch.SymBool):
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import, and only tracers need it.
+
+    return guard_or_false(condition)
 
 
 def forget_compiled_graphs() -> None:
     # Tracing remembers which key's kernel each operator resolved to, and would go on past an override.
-    for operator in _traced_operators():
+    for operator in list(_traced_operators()):
         operator._dispatch_cache.clear()
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset_code_caches()
+
+
+@contextlib.contextmanager
+def differentiating(reverse: bool, forward: bool) -> Iterator[None]:
+    """autograd.Function turns both modes off, but outer levels of torch.func still need them."""
+    with torch.set_grad_enabled(reverse), set_forward_mode_enabled(forward):
+        yield
 
 
 # torchvision's functions that have no operator, as (module, name).

@@ -1,36 +1,44 @@
-"""What the public functions need of PyTorch. millpond._arrays has the same names for other libraries."""
+"""The `Operators` of millpond._frameworks, for PyTorch. Importing this defines torch.ops.millpond."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from millpond._torch.pool import lp_pool, max_unpool
-from millpond._torch.pool_fused import avg_pool, max_pool
+from millpond._torch import definitions, internals
+from millpond._torch.internals import certainly
+from millpond._torch.pool import avg_pool, lp_pool, lp_pool_by_variable, max_pool, max_pool_with_indices, max_unpool
 from millpond._torch.roi import number_boxes, roi_pool
-from millpond._torch.scatter_fused import assign, scatter, scatter_plan
+from millpond._torch.scatter import own_copy, scatter_into, sort
+from millpond._torch.scatter_operators import scatter
 
 __all__ = [
-    "assign",
     "avg_pool",
+    "certainly",
+    "is_variable",
     "lp_pool",
+    "lp_pool_by_variable",
     "max_pool",
+    "max_pool_with_indices",
     "max_unpool",
     "no_entries",
     "number_boxes",
+    "own_copy",
     "promoted_by_autocast",
     "random_like",
     "roi_pool",
     "scatter",
-    "scatter_plan",
+    "scatter_into",
+    "sort",
     "widened_by_autocast",
 ]
+
+definitions.define_all()
 
 _AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def widened_by_autocast(tensor: Tensor | None, on_cpu: bool = True, on_gpu: bool = False) -> Tensor | None:
-    """For the operators that autocast runs in float32."""
     if tensor is None or tensor.is_meta or tensor.dtype not in _AUTOCAST_TYPES:
         return tensor
     widens = (on_cpu if tensor.is_cpu else on_gpu) and torch.is_autocast_enabled(tensor.device.type)
@@ -38,11 +46,16 @@ def widened_by_autocast(tensor: Tensor | None, on_cpu: bool = True, on_gpu: bool
 
 
 def promoted_by_autocast(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """For the operators that a GPU's autocast runs in the wider of two types."""
     on = not first.is_cpu and not first.is_meta and torch.is_autocast_enabled(first.device.type)
     if on and first.dtype in _AUTOCAST_TYPES and second.dtype in _AUTOCAST_TYPES:
         return first.float(), second.float()
     return first, second
+
+
+def is_variable(exponent: object) -> bool:
+    if not isinstance(exponent, Tensor):
+        return False
+    return exponent.ndim > 0 or exponent.requires_grad or not internals.are_plain(exponent)
 
 
 def random_like(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -50,6 +63,5 @@ def random_like(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def no_entries(self: Tensor, index: Tensor, src: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """An empty index may have any rank and dtype. These are an index and a src that fit `self` and mean the same."""
     shape = [0 if axis == dim else length for axis, length in enumerate(self.shape or (1,))]
     return index.new_empty(shape, dtype=torch.int64), src[:0].reshape(shape)

@@ -1,81 +1,119 @@
-"""The three stock functions that have no operator, and so are replaced by name."""
+"""The stock functions that have no operator, and so are replaced by name."""
 
-import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from millpond import _pool
-from millpond._switch import served
-from millpond._torch import internals
+from millpond import _core, _counts, _pool
+from millpond._torch import internals, routing, runtime
+from millpond._torch.primitive import shown_to_modes
 from millpond._torch.pyramid import pyramid_roi_align
-from millpond._torch.runtime import can_serve
-
-_MAX_LEVELS = 8
+from millpond._windows import Ints
 
 
-@contextlib.contextmanager
-def _patched(module_name: str, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """`replacement` takes the original function, then its arguments."""
-    module = importlib.import_module(module_name)
-    original = getattr(module, name)
+class Patch:
+    """`replacement` takes the original function, then its arguments. Applying or removing it twice does no harm."""
 
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
+    def __init__(self, family: str, module: str, name: str, replacement: Callable[..., Tensor]) -> None:
+        self.family, self._module, self._name, self._replacement = family, module, name, replacement
 
-    patched.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
-    setattr(module, name, patched)
-    try:
-        yield
-    finally:
-        setattr(module, name, original)
+    def apply(self) -> None:
+        module = importlib.import_module(self._module)
+        original = getattr(module, self._name)
+        if getattr(original, "_millpond_patch", None) is self:
+            return
+
+        @functools.wraps(original)
+        def patched(*args: object, **kwargs: object) -> object:
+            if self.family not in routing.enabled:  # Someone kept it.
+                return original(*args, **kwargs)
+            return self._replacement(original, *args, **kwargs)
+
+        patched.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+        patched._millpond_patch = self  # type: ignore[attr-defined]
+        self._patched, self._original = patched, original
+        setattr(module, self._name, patched)
+
+    def remove(self) -> None:
+        module = importlib.import_module(self._module) if hasattr(self, "_patched") else None
+        if module is not None and getattr(module, self._name) is self._patched:
+            setattr(module, self._name, self._original)
 
 
-def _serves(family: str, tensors: Sequence[Any], device_types: Sequence[str]) -> bool:
+def _serve(
+    family: str, name: str, tensors: Sequence[object], ours: Callable[[], Tensor], stock: Callable[[], Tensor]
+) -> Tensor:
     """Graphs and transforms see the original, whose operators then reach millpond as usual."""
-    return (
-        not torch.compiler.is_compiling()
-        and not torch.overrides.has_torch_function(tensors)
-        and all(isinstance(each, Tensor) and each.is_floating_point() for each in tensors)
-        and internals.are_plain(*tensors)
-        and tensors[0].device.type in device_types
-        and can_serve(family, tensors[0])
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
+        return stock()
+    floats = [each for each in tensors if isinstance(each, Tensor) and each.is_floating_point()]
+    if len(floats) < len(tensors) or floats[0].dtype not in runtime.DTYPES or not runtime.can_serve(family, floats[0]):
+        return stock()
+    is_plain = internals.are_plain(*floats)
+    if not is_plain and not internals.may_be_recomputed_unwatched(*floats):
+        return stock()
+    _counts.general.served[name] += 1
+    return ours() if is_plain else shown_to_modes(stock, ours)
+
+
+def _lp_pool(
+    name: str,
+    original: Callable[..., Tensor],
+    input: Tensor,
+    norm_type: float | Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    ceil_mode: bool = False,
+) -> Tensor:
+    args = input, norm_type, kernel_size, stride, ceil_mode
+    tensors = [input, norm_type] if isinstance(norm_type, Tensor) else [input]
+    return _serve("pool", name, tensors, lambda: getattr(_pool, name)(*args), lambda: original(*args))
+
+
+class _LevelMapper(Protocol):
+    k_min: int
+    k_max: int
+    s0: int
+    lvl0: int
+    eps: float
+
+
+def _pyramid(
+    original: Callable[..., Tensor],
+    x_filtered: Sequence[Tensor],
+    boxes: Sequence[Tensor],
+    output_size: Ints,
+    sampling_ratio: int,
+    scales: Sequence[float] | None,
+    mapper: _LevelMapper | None,
+) -> Tensor:
+    maps = x_filtered
+    stock = functools.partial(original, maps, boxes, output_size, sampling_ratio, scales, mapper)
+    if mapper is None or scales is None or mapper.eps != 1e-6 or sampling_ratio > _core.MAX_SAMPLING_RATIO:
+        return stock()
+    has_all_levels = len(maps) == mapper.k_max - mapper.k_min + 1 <= _core.MAX_PYRAMID_LEVELS
+    if not has_all_levels or len({each.dtype for each in maps}) > 1:
+        return stock()
+    ours = functools.partial(
+        pyramid_roi_align, maps, boxes, output_size, sampling_ratio, scales, mapper.s0, mapper.lvl0
     )
+    return _serve("roi", "multiscale_roi_align", [*maps, *boxes], ours, stock)
 
 
-def patch_lp_pool(rank: int, device_types: Sequence[str]) -> contextlib.AbstractContextManager[None]:
-    name = f"lp_pool{rank}d"
-
-    def lp_pool(original: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not _serves("pool", [input], device_types) or not kwargs.keys().isdisjoint(("padding", "dilation")):
-            return original(input, *args, **kwargs)
-        served[name] += 1
-        return getattr(_pool, name)(input, *args, **kwargs)
-
-    return _patched("torch.nn.functional", name, lp_pool)
+def _deterministic_roi_align(original: Callable[..., Tensor], input: Tensor, *args: object) -> Tensor:
+    function: Callable[..., Tensor] = torch.ops.torchvision.roi_align if runtime.can_serve("roi", input) else original
+    return function(input, *args)
 
 
-def patch_pyramid(device_types: Sequence[str]) -> contextlib.AbstractContextManager[None]:
-    def pyramid(
-        original: Callable[..., Any], maps: Any, boxes: Any, size: Any, ratio: int, scales: Any, mapper: Any
-    ) -> Any:
-        fits = mapper is not None and len(maps) == mapper.k_max - mapper.k_min + 1 <= _MAX_LEVELS and mapper.eps == 1e-6
-        if not fits or not _serves("roi", [*maps, *boxes], device_types) or len({each.dtype for each in maps}) > 1:
-            return original(maps, boxes, size, ratio, scales, mapper)
-        served["multiscale_roi_align"] += 1
-        return pyramid_roi_align(maps, boxes, size, ratio, scales, mapper.s0, mapper.lvl0)
-
-    return _patched(*internals.PYRAMID_FUNCTION, pyramid)
-
-
-def patch_deterministic_roi_align(device_types: Sequence[str]) -> contextlib.AbstractContextManager[None]:
-    def roi_align(original: Callable[..., Any], input: Tensor, *args: Any) -> Any:
-        ours = input.device.type in device_types and can_serve("roi", input)
-        return (torch.ops.torchvision.roi_align if ours else original)(input, *args)
-
-    return _patched(*internals.DETERMINISTIC_ROI_ALIGN, roi_align)
+PATCHES = [
+    *(
+        Patch("pool", "torch.nn.functional", name, functools.partial(_lp_pool, name))
+        for name in ("lp_pool1d", "lp_pool2d", "lp_pool3d")
+    ),
+    Patch("roi", *internals.PYRAMID_FUNCTION, _pyramid),
+    Patch("roi", *internals.DETERMINISTIC_ROI_ALIGN, _deterministic_roi_align),
+]

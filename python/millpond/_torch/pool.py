@@ -2,293 +2,317 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from millpond import _core
-from millpond._torch import internals, pool_shapes
-from millpond._torch.primitive import absent, batch_first, is_present, needs_gradient, primitive
-from millpond._torch.runtime import runtimes_of
-from millpond._torch.scatter import scatter_sum
-from millpond._windows import Windows, keeps_layout, per_axis
+from millpond._options import ScatterOptions
+from millpond._torch import internals
+from millpond._torch.outlines import empty_in_layout, outline
+from millpond._torch.primitive import Composite, Derivative, Primitive, absent, is_present, needs_gradient, unary
+from millpond._torch.runtime import runtime_for
+from millpond._torch.scatter_operators import scatter
+from millpond._windows import Divisor, InputForm, Windows, per_axis
 
-runtime_for = runtimes_of("pool")
 _WINDOWS = (
     "int rank, str rule, SymInt[] kernel_size, SymInt[] stride, SymInt[] padding, SymInt[] dilation, "
     "SymInt[] output_size, bool ceil_mode"
 )
-_Saved = Sequence[Tensor]
-
-
-def _over_batch(function: Callable[..., Any], size: int, rank: int, tensors: Sequence[Tensor], dims: Any) -> Any:
-    """Calls `function` with vmap's axis as the batch, or merged into the batch if there is one."""
-    batched = [batch_first(tensor, dim, size) for tensor, dim in zip(tensors, dims, strict=False)]
-    if batched[0].ndim == rank + 2:
-        return function(*batched)
-    output = function(*(tensor.flatten(0, 1) for tensor in batched))
-    sizes = batched[0].shape[:2]
-    if isinstance(output, Tensor):
-        return output.unflatten(0, sizes)
-    return output[0].unflatten(0, sizes), output[1].unflatten(0, sizes) if is_present(output[1]) else None
-
-
-def _with_batch_of(grad: Tensor, shape: Sequence[int], rank: int) -> list[int]:
-    return [*grad.shape[:-rank], *shape[-rank:]]
-
-
-def describe_input(input: Tensor, output: Tensor) -> tuple[Sequence[int], bool]:
-    """The shape of the input's gradient, and whether it is channels-last, as the output is."""
-    return input.shape, bool(output.stride(-1) != 1)
-
-
-def max_pool(input: Tensor, samples: Tensor | None, return_indices: bool, windows: Windows) -> Any:
-    if return_indices:
-        return _max_pool(input, samples, "indices", *windows)
-    record = "winners" if needs_gradient(input) or internals.transforms_are_active() else "none"
-    return _max_pool(input, samples, record, *windows)[0]
-
-
-class MaxPool:
-    @staticmethod
-    def compute(input: Tensor, samples: Tensor | None, record: str, *windows: Any) -> tuple[Tensor, Tensor | None]:
-        return _core.max_pool(runtime_for(input), input, samples, record, keeps_layout(windows, True), windows)
-
-    @staticmethod
-    def fake(input: Tensor, samples: Tensor | None, record: str, *windows: Any) -> tuple[Tensor, Tensor]:
-        output = pool_shapes.empty_output(input, keeps_layout(windows, True), windows)
-        if record == "none":
-            return output, absent(output)
-        dtype = torch.int64 if record == "indices" else pool_shapes.winners_dtype(input.shape, windows)
-        return output, pool_shapes.empty_output(input, keeps_layout(windows, True), windows, dtype)
-
-    @staticmethod
-    def save(ctx: Any, args: Sequence[Any], output: tuple[Tensor, Tensor]) -> _Saved:
-        input, samples, record, *ctx.windows = args
-        ctx.input = describe_input(input, output[0])
-        if record == "none":  # A graph captured without gradients is being trained.
-            return (_max_pool(input.detach(), samples, "winners", *ctx.windows)[1],)
-        return (output[1],)
-
-    @staticmethod
-    def backward(ctx: Any, saved: _Saved, grad: Tensor) -> tuple[Tensor]:
-        return (max_pool_backward(grad, saved[0], *ctx.input, *ctx.windows),)
-
-    @staticmethod
-    def jvp(ctx: Any, saved: _Saved, tangent: Tensor, *_: Any) -> tuple[Tensor, None]:
-        return _max_pool_select(tangent, saved[0], *ctx.windows), None
-
-    @staticmethod
-    def vmap(size: int, dims: Any, input: Tensor, samples: Tensor | None, *rest: Any) -> Any:
-        if samples is not None:
-            samples = batch_first(samples, dims[1], size).flatten(0, 1)
-        return _over_batch(lambda x: _max_pool(x, samples, *rest), size, rest[1], [input], dims)
-
-
-class MaxPoolBackward:
-    @staticmethod
-    def compute(grad: Tensor, positions: Tensor, shape: Sequence[int], channels_last: bool, *windows: Any) -> Any:
-        return _core.max_pool_backward(runtime_for(grad), grad, positions, shape, channels_last, windows)
-
-    @staticmethod
-    def fake(grad: Tensor, positions: Tensor, shape: Sequence[int], channels_last: bool, *_: Any) -> Tensor:
-        return pool_shapes.empty_in_layout(grad, shape, channels_last)
-
-    @staticmethod
-    def save(ctx: Any, args: Sequence[Any], output: Tensor) -> _Saved:
-        ctx.rest = args[2:]
-        return (args[1],)
-
-    @staticmethod
-    def backward(ctx: Any, saved: _Saved, grad: Tensor) -> tuple[Tensor]:
-        return (_max_pool_select(grad, saved[0], *ctx.rest[2:]),)
-
-    @staticmethod
-    def jvp(ctx: Any, saved: _Saved, tangent: Tensor, *_: Any) -> Any:
-        return max_pool_backward(tangent, saved[0], *ctx.rest)
-
-    @staticmethod
-    def vmap(size: int, dims: Any, grad: Tensor, positions: Tensor, shape: Sequence[int], *rest: Any) -> Any:
-        def function(g: Tensor, p: Tensor) -> Any:
-            return max_pool_backward(g, p, _with_batch_of(g, shape, rest[1]), *rest)
-
-        return _over_batch(function, size, rest[1], [grad, positions], dims)
-
-
-class MaxPoolSelect:
-    @staticmethod
-    def compute(input: Tensor, positions: Tensor, *windows: Any) -> Any:
-        return _core.max_pool_select(runtime_for(input), input, positions, windows)
-
-    @staticmethod
-    def fake(input: Tensor, positions: Tensor, *_: Any) -> Tensor:
-        return input.new_empty(positions.shape)
-
-    @staticmethod
-    def save(ctx: Any, args: Sequence[Any], output: Tensor) -> _Saved:
-        ctx.shape, ctx.windows = args[0].shape, args[2:]
-        return (args[1],)
-
-    @staticmethod
-    def backward(ctx: Any, saved: _Saved, grad: Tensor) -> tuple[Tensor]:
-        return (max_pool_backward(grad, saved[0], ctx.shape, False, *ctx.windows),)
-
-    @staticmethod
-    def jvp(ctx: Any, saved: _Saved, tangent: Tensor, *_: Any) -> Any:
-        return _max_pool_select(tangent, saved[0], *ctx.windows)
-
-    @staticmethod
-    def vmap(size: int, dims: Any, input: Tensor, positions: Tensor, *windows: Any) -> Any:
-        return _over_batch(lambda x, p: _max_pool_select(x, p, *windows), size, windows[0], [input, positions], dims)
-
-
-class AvgPool:
-    @staticmethod
-    def compute(input: Tensor, count_include_pad: bool, divisor: int | None, *windows: Any) -> Any:
-        keep_layout = keeps_layout(windows, False)
-        return _core.avg_pool(runtime_for(input), input, count_include_pad, divisor, keep_layout, windows)
-
-    @staticmethod
-    def fake(input: Tensor, count_include_pad: bool, divisor: int | None, *windows: Any) -> Tensor:
-        return pool_shapes.empty_output(input, keeps_layout(windows, False), windows)
-
-    @staticmethod
-    def save(ctx: Any, args: Sequence[Any], output: Tensor) -> _Saved:
-        ctx.input, ctx.divisor, ctx.windows = describe_input(args[0], output), args[1:3], args[3:]
-        return ()
-
-    @staticmethod
-    def backward(ctx: Any, saved: _Saved, grad: Tensor) -> tuple[Tensor]:
-        return (avg_pool_backward(grad, *ctx.divisor, *ctx.input, *ctx.windows),)
-
-    @staticmethod
-    def jvp(ctx: Any, saved: _Saved, tangent: Tensor, *_: Any) -> Any:
-        return avg_pool(tangent, *ctx.divisor, *ctx.windows)
-
-    @staticmethod
-    def vmap(size: int, dims: Any, input: Tensor, *rest: Any) -> Any:
-        return _over_batch(lambda x: avg_pool(x, *rest), size, rest[2], [input], dims)
-
-
-class AvgPoolBackward:
-    @staticmethod
-    def compute(grad: Tensor, pads: bool, divisor: int | None, shape: Any, channels_last: bool, *windows: Any) -> Any:
-        return _core.avg_pool_backward(runtime_for(grad), grad, pads, divisor, shape, channels_last, windows)
-
-    @staticmethod
-    def fake(grad: Tensor, pads: bool, divisor: int | None, shape: Any, channels_last: bool, *_: Any) -> Tensor:
-        return pool_shapes.empty_in_layout(grad, shape, channels_last)
-
-    @staticmethod
-    def save(ctx: Any, args: Sequence[Any], output: Tensor) -> _Saved:
-        ctx.rest = args[1:]
-        return ()
-
-    @staticmethod
-    def backward(ctx: Any, saved: _Saved, grad: Tensor) -> tuple[Tensor]:
-        return (avg_pool(grad, *ctx.rest[:2], *ctx.rest[4:]),)
-
-    @staticmethod
-    def jvp(ctx: Any, saved: _Saved, tangent: Tensor, *_: Any) -> Any:
-        return avg_pool_backward(tangent, *ctx.rest)
-
-    @staticmethod
-    def vmap(size: int, dims: Any, grad: Tensor, pads: bool, divisor: int | None, shape: Any, *rest: Any) -> Any:
-        def function(g: Tensor) -> Any:
-            return avg_pool_backward(g, pads, divisor, _with_batch_of(g, shape, rest[1]), *rest)
-
-        return _over_batch(function, size, rest[1], [grad], dims)
-
-
-def _lp_slopes(input: Tensor, norm: float, windows: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """Differentiable factors of the derivative: one per input, and one per output for the mean of its window."""
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
-    volume = math.prod(per_axis(windows[2], windows[0]))
-    total = avg_pool(wide**norm, True, None, *windows) * volume
-    return wide ** (norm - 1), torch.where(total == 0, 0, torch.where(total == 0, 1, total) ** (1 / norm - 1)) * volume
-
-
-class LpPool:
-    @staticmethod
-    def compute(input: Tensor, norm: float, *windows: Any) -> Any:
-        return _core.lp_pool(runtime_for(input), input, norm, keeps_layout(windows, False), windows)
-
-    @staticmethod
-    def fake(input: Tensor, norm: float, *windows: Any) -> Tensor:
-        return pool_shapes.empty_output(input, keeps_layout(windows, False), windows)
-
-    @staticmethod
-    def save(ctx: Any, args: Sequence[Any], output: Tensor) -> _Saved:
-        ctx.norm, ctx.windows = args[1], tuple(args[2:])
-        return (args[0],)
-
-    @staticmethod
-    def backward(ctx: Any, saved: _Saved, grad: Tensor) -> tuple[Tensor]:
-        (input,) = saved
-        if internals.are_plain(grad, input) and not needs_gradient(grad, input):
-            return (_core.lp_pool_backward(runtime_for(grad), grad, input, ctx.norm, ctx.windows),)
-        inner, outer = _lp_slopes(input, ctx.norm, ctx.windows)
-        return ((inner * avg_pool_backward(grad * outer, True, None, input.shape, False, *ctx.windows)).to(grad.dtype),)
-
-    @staticmethod
-    def jvp(ctx: Any, saved: _Saved, tangent: Tensor, *_: Any) -> Any:
-        inner, outer = _lp_slopes(saved[0], ctx.norm, ctx.windows)
-        return (outer * avg_pool(tangent * inner, True, None, *ctx.windows)).to(tangent.dtype)
-
-    @staticmethod
-    def vmap(size: int, dims: Any, input: Tensor, *rest: Any) -> Any:
-        return _over_batch(lambda x: lp_pool(x, *rest), size, rest[1], [input], dims)
-
-
-class MaxUnpool:
-    """With `backward`, reads the input at the indices instead of writing the output there."""
-
-    @staticmethod
-    def compute(input: Tensor, indices: Tensor, size: Sequence[int], backward: bool) -> Any:
-        return _core.max_unpool(runtime_for(input), input, indices, size, backward)
-
-    @staticmethod
-    def fake(input: Tensor, indices: Tensor, size: Sequence[int], backward: bool) -> Tensor:
-        channels_last = len(size) == 2 and input.ndim == 4 and internals.looks_channels_last(input)
-        return pool_shapes.empty_in_layout(input, _with_batch_of(input, size, len(size)), channels_last)
-
-    @staticmethod
-    def save(ctx: Any, args: Sequence[Any], output: Tensor) -> _Saved:
-        ctx.shape, ctx.size, ctx.is_backward = args[0].shape, args[2], args[3]
-        return (args[1],)
-
-    @staticmethod
-    def backward(ctx: Any, saved: _Saved, grad: Tensor) -> tuple[Tensor]:
-        rank = len(ctx.size)
-        if not ctx.is_backward:
-            return (_max_unpool(grad, saved[0], ctx.shape[-rank:], True),)
-        zeros = grad.new_zeros(ctx.shape).flatten(-rank)  # Reads of one index add up, so this is no unpooling.
-        return (scatter_sum(zeros, saved[0].flatten(-rank), grad.flatten(-rank), zeros.ndim - 1).view(ctx.shape),)
-
-    @staticmethod
-    def jvp(ctx: Any, saved: _Saved, tangent: Tensor, *_: Any) -> Any:
-        return _max_unpool(tangent, saved[0], ctx.size, ctx.is_backward)
-
-    @staticmethod
-    def vmap(size: int, dims: Any, input: Tensor, indices: Tensor, *rest: Any) -> Any:
-        return _over_batch(lambda x, i: _max_unpool(x, i, *rest), size, len(rest[0]), [input, indices], dims)
-
-
-def max_unpool(input: Tensor, indices: Tensor, size: Sequence[int]) -> Any:
-    return _max_unpool(input, indices, size, False)
-
-
 _DIVISOR = "bool count_include_pad, int? divisor_override"
 _INPUT = "SymInt[] shape, bool channels_last"
-_max_pool = primitive(MaxPool, f"max_pool(Tensor input, Tensor? samples, str record, {_WINDOWS}) -> (Tensor, Tensor)")
-max_pool_backward = primitive(
-    MaxPoolBackward, f"max_pool_backward(Tensor grad, Tensor at, {_INPUT}, {_WINDOWS}) -> Tensor"
+
+
+def _max_pool(input: Tensor, samples: Tensor | None, record: str, windows: Windows) -> tuple[Tensor, Tensor]:
+    return cast("tuple[Tensor, Tensor]", torch.ops.millpond.max_pool.default(input, samples, record, *windows))
+
+
+def max_pool(input: Tensor, samples: Tensor | None, windows: Windows) -> Tensor:
+    record = "winners" if needs_gradient(input) or internals.transforms_are_active() else "none"
+    return _max_pool(input, samples, record, windows)[0]
+
+
+def max_pool_with_indices(input: Tensor, samples: Tensor | None, windows: Windows) -> tuple[Tensor, Tensor]:
+    return _max_pool(input, samples, "indices", windows)
+
+
+def max_pool_backward(grad: Tensor, positions: Tensor, input: InputForm, windows: Windows) -> Tensor:
+    return cast(Tensor, torch.ops.millpond.max_pool_backward.default(grad, positions, *input, *windows))
+
+
+def max_pool_select(input: Tensor, positions: Tensor, windows: Windows) -> Tensor:
+    return cast(Tensor, torch.ops.millpond.max_pool_select.default(input, positions, *windows))
+
+
+def avg_pool(input: Tensor, divisor: Divisor, windows: Windows) -> Tensor:
+    return cast(Tensor, torch.ops.millpond.avg_pool.default(input, *divisor, *windows))
+
+
+def avg_pool_backward(grad: Tensor, divisor: Divisor, input: InputForm, windows: Windows) -> Tensor:
+    return cast(Tensor, torch.ops.millpond.avg_pool_backward.default(grad, *divisor, *input, *windows))
+
+
+def lp_pool(input: Tensor, norm: float, windows: Windows) -> Tensor:
+    return cast(Tensor, torch.ops.millpond.lp_pool.default(input, norm, *windows))
+
+
+def max_unpool(input: Tensor, indices: Tensor, size: Sequence[int], backward: bool = False) -> Tensor:
+    return cast(Tensor, torch.ops.millpond.max_unpool.default(input, indices, size, backward))
+
+
+def form_of(pooling: str, input: Tensor, windows: Windows) -> InputForm:
+    return InputForm(tuple(input.shape), _core.pool_gradient_is_channels_last(pooling, outline(input), windows))
+
+
+def _empty_output(
+    pooling: str, input: Tensor, windows: Windows, record: str = "none", dtype: torch.dtype | None = None
+) -> Tensor:
+    channels_last = _core.pool_output_is_channels_last(pooling, outline(input), windows, record)
+    return empty_in_layout(input, _core.pooled_shape(input.shape, windows), windows.rank, channels_last, dtype)
+
+
+def _merged(tensor: Tensor, rank: int) -> Tensor:
+    """With vmap's axis as the batch, or merged into the batch if there is one."""
+    return tensor if tensor.ndim == rank + 2 else tensor.flatten(0, 1)
+
+
+def _unmerged(result: Tensor, like: Tensor) -> Tensor:
+    return result if result.ndim == like.ndim else result.unflatten(0, like.shape[:2])
+
+
+def _over_batch(function: Callable[..., Tensor], rank: int, *tensors: Tensor) -> Tensor:
+    return _unmerged(function(*(_merged(tensor, rank) for tensor in tensors)), tensors[0])
+
+
+def _with_batch_of(grad: Tensor, input: InputForm, rank: int) -> InputForm:
+    return input._replace(shape=[*_merged(grad, rank).shape[:-rank], *input.shape[-rank:]])
+
+
+class MaxPool(Primitive[tuple[Tensor, Tensor]]):
+    schema = f"max_pool(Tensor input, Tensor? samples, str record, {_WINDOWS}) -> (Tensor, Tensor)"
+    family = "pool"
+
+    def __init__(self, input: Tensor, samples: Tensor | None, record: str, *windows: Any) -> None:
+        self.input, self.samples, self.record, self.windows = input, samples, record, Windows(*windows)
+        self.inputs = [input]
+
+    def compute(self, runtime: _core.Runtime) -> tuple[Tensor, Tensor]:
+        return _core.max_pool(runtime, self.input, self.samples, self.record, self.windows)
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        empty = partial(_empty_output, "max", self.input, self.windows, self.record)
+        if self.record == "none":
+            return empty(), absent(self.input)
+        as_bytes = self.record == "winners" and _core.winners_fit_a_byte(self.input.shape, self.windows)
+        return empty(), empty(torch.uint8 if as_bytes else torch.int64)
+
+    def derivative(self, output: tuple[Tensor, Tensor]) -> Derivative:
+        _, positions = output
+        if self.record == "none":  # A graph captured without gradients is being trained.
+            _, positions = _max_pool(self.input, self.samples, "winners", self.windows)
+        backward = partial(max_pool_backward, input=form_of("max", self.input, self.windows), windows=self.windows)
+        return unary([positions], backward, partial(max_pool_select, windows=self.windows))
+
+    def over_batch(self) -> tuple[Tensor, Tensor]:
+        samples = None if self.samples is None else self.samples.flatten(0, 1)
+        values, positions = _max_pool(_merged(self.input, self.windows.rank), samples, self.record, self.windows)
+        return _unmerged(values, self.input), _unmerged(positions, self.input) if is_present(positions) else positions
+
+
+class MaxPoolBackward(Primitive[Tensor]):
+    schema = f"max_pool_backward(Tensor grad, Tensor at, {_INPUT}, {_WINDOWS}) -> Tensor"
+    family = "pool"
+
+    def __init__(self, grad: Tensor, at: Tensor, shape: Sequence[int], channels_last: bool, *windows: Any) -> None:
+        self.grad, self.at, self.form, self.windows = grad, at, InputForm(shape, channels_last), Windows(*windows)
+        self.inputs = [grad]
+
+    def compute(self, runtime: _core.Runtime) -> Tensor:
+        return cast(Tensor, _core.max_pool_backward(runtime, self.grad, self.at, self.form, self.windows))
+
+    def fake(self) -> Tensor:
+        return empty_in_layout(self.grad, self.form.shape, self.windows.rank, self.form.channels_last)
+
+    def derivative(self, output: Tensor) -> Derivative:
+        itself = partial(max_pool_backward, input=self.form, windows=self.windows)
+        return unary([self.at], partial(max_pool_select, windows=self.windows), itself)
+
+    def over_batch(self) -> Tensor:
+        form = _with_batch_of(self.grad, self.form, self.windows.rank)
+        itself = partial(max_pool_backward, input=form, windows=self.windows)
+        return _over_batch(itself, self.windows.rank, self.grad, self.at)
+
+
+class MaxPoolSelect(Primitive[Tensor]):
+    schema = f"max_pool_select(Tensor input, Tensor at, {_WINDOWS}) -> Tensor"
+    family = "pool"
+
+    def __init__(self, input: Tensor, at: Tensor, *windows: Any) -> None:
+        self.input, self.at, self.windows = input, at, Windows(*windows)
+        self.inputs = [input]
+
+    def compute(self, runtime: _core.Runtime) -> Tensor:
+        return cast(Tensor, _core.max_pool_select(runtime, self.input, self.at, self.windows))
+
+    def fake(self) -> Tensor:
+        return self.input.new_empty(self.at.shape)
+
+    def derivative(self, output: Tensor) -> Derivative:
+        backward = partial(max_pool_backward, input=InputForm(tuple(self.input.shape)), windows=self.windows)
+        return unary([self.at], backward, partial(max_pool_select, windows=self.windows))
+
+    def over_batch(self) -> Tensor:
+        return _over_batch(partial(max_pool_select, windows=self.windows), self.windows.rank, self.input, self.at)
+
+
+class AvgPool(Primitive[Tensor]):
+    schema = f"avg_pool(Tensor input, {_DIVISOR}, {_WINDOWS}) -> Tensor"
+    family = "pool"
+
+    def __init__(self, input: Tensor, count_include_pad: bool, override: int | None, *windows: Any) -> None:
+        self.input, self.divisor, self.windows = input, Divisor(count_include_pad, override), Windows(*windows)
+        self.inputs = [input]
+
+    def compute(self, runtime: _core.Runtime) -> Tensor:
+        return cast(Tensor, _core.avg_pool(runtime, self.input, self.divisor, self.windows))
+
+    def fake(self) -> Tensor:
+        return _empty_output("avg", self.input, self.windows)
+
+    def derivative(self, output: Tensor) -> Derivative:
+        form = form_of("avg", self.input, self.windows)
+        backward = partial(avg_pool_backward, divisor=self.divisor, input=form, windows=self.windows)
+        return unary([], backward, partial(avg_pool, divisor=self.divisor, windows=self.windows))
+
+    def over_batch(self) -> Tensor:
+        return _over_batch(partial(avg_pool, divisor=self.divisor, windows=self.windows), self.windows.rank, self.input)
+
+
+class AvgPoolBackward(Primitive[Tensor]):
+    schema = f"avg_pool_backward(Tensor grad, {_DIVISOR}, {_INPUT}, {_WINDOWS}) -> Tensor"
+    family = "pool"
+
+    def __init__(
+        self, grad: Tensor, pads: bool, override: int | None, shape: Sequence[int], channels_last: bool, *windows: Any
+    ) -> None:
+        self.grad, self.divisor, self.windows = grad, Divisor(pads, override), Windows(*windows)
+        self.form, self.inputs = InputForm(shape, channels_last), [grad]
+
+    def compute(self, runtime: _core.Runtime) -> Tensor:
+        return cast(Tensor, _core.avg_pool_backward(runtime, self.grad, self.divisor, self.form, self.windows))
+
+    def fake(self) -> Tensor:
+        return empty_in_layout(self.grad, self.form.shape, self.windows.rank, self.form.channels_last)
+
+    def derivative(self, output: Tensor) -> Derivative:
+        itself = partial(avg_pool_backward, divisor=self.divisor, input=self.form, windows=self.windows)
+        return unary([], partial(avg_pool, divisor=self.divisor, windows=self.windows), itself)
+
+    def over_batch(self) -> Tensor:
+        form = _with_batch_of(self.grad, self.form, self.windows.rank)
+        itself = partial(avg_pool_backward, divisor=self.divisor, input=form, windows=self.windows)
+        return _over_batch(itself, self.windows.rank, self.grad)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _volume(windows: Windows) -> int:
+    return math.prod(per_axis(windows.kernel_size, windows.rank))
+
+
+def _power_of_sums(wide: Tensor, norm: float | Tensor, exponent: float | Tensor, windows: Windows) -> Tensor:
+    """Each window's sum of `wide ** norm`, to the `exponent`. A sum of 0 gives 0, and has no derivative."""
+    total = avg_pool(wide**norm, Divisor(), windows) * _volume(windows)
+    return torch.where(total == 0, 0, torch.where(total == 0, 1, total) ** exponent)
+
+
+def lp_pool_by_variable(input: Tensor, exponent: Tensor, windows: Windows) -> Tensor:
+    norm = _widened(exponent)
+    return _power_of_sums(_widened(input), norm, 1 / norm, windows).to(torch.result_type(input, exponent))
+
+
+def _lp_slopes(input: Tensor, norm: float, windows: Windows) -> tuple[Tensor, Tensor]:
+    """Differentiable factors of the derivative: one per input, and one per output for the mean of its window."""
+    wide = _widened(input)
+    return wide ** (norm - 1), _power_of_sums(wide, norm, 1 / norm - 1, windows) * _volume(windows)
+
+
+def _lp_backward(grad: Tensor, input: Tensor, norm: float, windows: Windows) -> Tensor:
+    if internals.are_plain(grad, input) and not needs_gradient(grad, input):
+        return cast(Tensor, _core.lp_pool_backward(runtime_for("pool", grad), grad, input, norm, windows))
+    inner, outer = _lp_slopes(input, norm, windows)
+    return (inner * avg_pool_backward(grad * outer, Divisor(), InputForm(input.shape), windows)).to(grad.dtype)
+
+
+def _lp_tangent(tangent: Tensor, input: Tensor, norm: float, windows: Windows) -> Tensor:
+    inner, outer = _lp_slopes(input, norm, windows)
+    return (outer * avg_pool(tangent * inner, Divisor(), windows)).to(tangent.dtype)
+
+
+class LpPool(Primitive[Tensor]):
+    schema = f"lp_pool(Tensor input, float norm, {_WINDOWS}) -> Tensor"
+    family = "pool"
+
+    def __init__(self, input: Tensor, norm: float, *windows: Any) -> None:
+        self.input, self.norm, self.windows, self.inputs = input, norm, Windows(*windows), [input]
+
+    def compute(self, runtime: _core.Runtime) -> Tensor:
+        return cast(Tensor, _core.lp_pool(runtime, self.input, self.norm, self.windows))
+
+    def fake(self) -> Tensor:
+        return _empty_output("lp", self.input, self.windows)
+
+    def derivative(self, output: Tensor) -> Derivative:
+        backward, jvp = (partial(rule, norm=self.norm, windows=self.windows) for rule in (_lp_backward, _lp_tangent))
+        return unary([self.input], backward, jvp)
+
+    def over_batch(self) -> Tensor:
+        return _over_batch(partial(lp_pool, norm=self.norm, windows=self.windows), self.windows.rank, self.input)
+
+
+def _add_at_indices(grad: Tensor, indices: Tensor, shape: Sequence[int], rank: int) -> Tensor:
+    zeros = grad.new_zeros(shape).flatten(-rank)  # Reads of one index add up, so this is no unpooling.
+    options = ScatterOptions("scatter_add", zeros.ndim - 1)
+    return scatter(zeros, indices.flatten(-rank), grad.flatten(-rank), None, options).view(shape)
+
+
+class MaxUnpool(Primitive[Tensor]):
+    """With `backward`, reads the input at the indices instead of writing the output there."""
+
+    schema = "max_unpool(Tensor input, Tensor indices, SymInt[] size, bool backward) -> Tensor"
+    family = "pool"
+
+    def __init__(self, input: Tensor, indices: Tensor, size: Sequence[int], backward: bool) -> None:
+        self.input, self.indices, self.size, self.is_backward, self.inputs = input, indices, size, backward, [input]
+
+    def compute(self, runtime: _core.Runtime) -> Tensor:
+        return cast(Tensor, _core.max_unpool(runtime, self.input, self.indices, self.size, self.is_backward))
+
+    def fake(self) -> Tensor:
+        rank = len(self.size)
+        channels_last = not self.is_backward and _core.unpool_output_is_channels_last(outline(self.input), rank)
+        return empty_in_layout(self.input, [*self.input.shape[:-rank], *self.size], rank, channels_last)
+
+    def derivative(self, output: Tensor) -> Derivative:
+        shape, rank = tuple(self.input.shape), len(self.size)
+        itself = partial(max_unpool, size=self.size, backward=self.is_backward)
+        if self.is_backward:
+            return unary([self.indices], partial(_add_at_indices, shape=shape, rank=rank), itself)
+        return unary([self.indices], partial(max_unpool, size=shape[-rank:], backward=True), itself)
+
+    def over_batch(self) -> Tensor:
+        itself = partial(max_unpool, size=self.size, backward=self.is_backward)
+        return _over_batch(itself, len(self.size), self.input, self.indices)
+
+
+OPERATORS = (
+    *(MaxPool, MaxPoolBackward, MaxPoolSelect, AvgPool, AvgPoolBackward, LpPool, MaxUnpool),
+    Composite(
+        f"lp_pool_backward(Tensor grad, Tensor input, float norm, {_WINDOWS}) -> Tensor",
+        lambda grad, input, norm, *windows: _lp_backward(grad, input, norm, Windows(*windows)),
+    ),
 )
-_max_pool_select = primitive(MaxPoolSelect, f"max_pool_select(Tensor input, Tensor at, {_WINDOWS}) -> Tensor")
-avg_pool = primitive(AvgPool, f"avg_pool(Tensor input, {_DIVISOR}, {_WINDOWS}) -> Tensor")
-avg_pool_backward = primitive(
-    AvgPoolBackward, f"avg_pool_backward(Tensor grad, {_DIVISOR}, {_INPUT}, {_WINDOWS}) -> Tensor"
-)
-lp_pool = primitive(LpPool, f"lp_pool(Tensor input, float norm, {_WINDOWS}) -> Tensor")
-_max_unpool = primitive(MaxUnpool, "max_unpool(Tensor input, Tensor indices, SymInt[] size, bool backward) -> Tensor")

@@ -1,27 +1,73 @@
-"""Makes one description of an operator work in every way that PyTorch can run it.
+"""The general path: makes one description of an operator work in every way that PyTorch can run it.
 
-A description is a class of static methods over the operator's flat arguments:
-
-    compute(*args)                    calls the core, on plain tensors
-    fake(*args)                       gives outputs of the right shape, dtype and strides
-    save(ctx, args, output)           keeps what the two rules below need, and returns the tensors among it
-    backward(ctx, saved, grad)        the gradients of the leading arguments, from that of the first output
-    jvp(ctx, saved, *tangents)        the outputs' tangents
-    vmap(size, in_dims, *args)        the outputs, batched along axis 0
-
-Plain tensors skip the dispatcher, since on small inputs it would cost more than the kernel.
+Each operator's derivative is another operator, so all orders and modes come from one autograd function. The adapter,
+where it is loaded, lies over these kernels and takes the plain tensors.
 """
 
-import re
+import abc
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from millpond._torch import internals
+from millpond import _core
+from millpond._torch import internals, outlines, runtime
 
-_library = torch.library.Library("millpond", "DEF")
+Saved: TypeAlias = Sequence[Tensor | None]
+Gradients: TypeAlias = Sequence[Tensor | None]
+Output = TypeVar("Output", Tensor, tuple[Tensor, Tensor], list[Tensor])
+
+
+class Derivative(NamedTuple):
+    """What a call leaves for autograd. Its functions may hold no tensor: hooks must see all that is kept."""
+
+    saved: Saved
+    backward: Callable[[Tensor, Saved, Sequence[bool]], Gradients]  # (first output's gradient, saved, inputs wanted)
+    jvp: Callable[[Sequence[Tensor], Saved], Tensor]  # (inputs' tangents, saved) to the first output's tangent
+
+
+def unary(saved: Saved, backward: Callable[..., Tensor], jvp: Callable[..., Tensor]) -> Derivative:
+    """For an operator of one input. Both functions take the gradient or the tangent, and then the saved tensors."""
+    return Derivative(saved, lambda grad, kept, _: [backward(grad, *kept)], lambda of, kept: jvp(of[0], *kept))
+
+
+class Primitive(abc.ABC, Generic[Output]):
+    """One call of an operator. The constructor takes the schema's arguments."""
+
+    schema: ClassVar[str]  # Programs that users exported name these, so none may ever change.
+    family: ClassVar[str]
+    is_in_adapter: ClassVar[bool] = True
+    inputs: Sequence[Tensor]  # Those that keep the output in autograd's graph.
+
+    @abc.abstractmethod
+    def compute(self, runtime: _core.Runtime) -> Output:
+        """Calls the core. A second output that was not asked for may be None."""
+
+    @abc.abstractmethod
+    def fake(self) -> Output:
+        """Outputs of the right shape, dtype and strides."""
+
+    @abc.abstractmethod
+    def derivative(self, output: Output) -> Derivative: ...
+
+    @abc.abstractmethod
+    def over_batch(self) -> Output:
+        """For vmap: the outputs, where every tensor has one more axis in front."""
+
+    def train(self, run: Callable[[], Output]) -> tuple[Output, Derivative]:
+        output = run()
+        return output, self.derivative(output)
+
+
+class Composite(NamedTuple):
+    """An operator made of others, by which the adapter calls the general path."""
+
+    schema: str
+    function: Callable[..., object]
+    is_in_adapter: bool = True
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -31,122 +77,111 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
-def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-
-
-def _as_outputs(output: Any) -> Any:
-    """An operator may return a list, but autograd only looks inside tuples."""
-    return tuple(output) if isinstance(output, list) else output
-
-
-def _function(name: str, **methods: Callable[..., Any]) -> Any:
-    members = {method: staticmethod(body) for method, body in methods.items()}
-    return type(name, (torch.autograd.Function,), members | {"generate_vmap_rule": "jvp" in methods})
-
-
-def _gradients(rules: Any, ctx: Any, grad: Tensor | None, count: int) -> tuple[Tensor | None, ...]:
-    leading = () if grad is None else rules.backward(ctx, ctx.saved_tensors, grad)
-    return *leading, *(None,) * (count - len(leading))
-
-
-def _lean_function(rules: Any, tensors_among: Callable[[Sequence[Any]], Sequence[Any]]) -> Callable[..., Any]:
-    """For plain tensors. It takes all arguments as one, and then those that are tensors: autograd inspects each."""
-
-    def forward(ctx: Any, args: Sequence[Any], *_: Tensor) -> Any:
-        output = _as_outputs(rules.compute(*args))
-        ctx.count = len(args)
-        ctx.save_for_backward(*rules.save(ctx, args, output))
-        ctx.set_materialize_grads(False)
-        return output
-
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *tensors_among(_gradients(rules, ctx, grads[0], ctx.count))
-
-    return internals.plain_apply(_function(rules.__name__, forward=forward, backward=backward))
-
-
-def _general_function(rules: Any, operator: Callable[..., Any]) -> Any:
-    """For torch.func and forward mode."""
-
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        saved = rules.save(ctx, inputs, output)
-        ctx.count = len(inputs)
-        ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)
-
-    return _function(
-        rules.__name__,
-        forward=lambda *args: _as_outputs(operator(*args)),
-        setup_context=setup_context,
-        backward=lambda ctx, *grads: _gradients(rules, ctx, grads[0], ctx.count),
-        jvp=lambda ctx, *tangents: rules.jvp(ctx, ctx.saved_tensors, *tangents),
-    )
-
-
-def primitive(rules: Any, schema: str, listed_from: int | None = None) -> Callable[..., Any]:
-    """Defines an operator in `torch.ops.millpond` and returns the function to call.
-
-    A schema starts with its tensors. The flat arguments from `listed_from` on are its last argument, a list.
-    """
-
-    def flat(args: Sequence[Any]) -> Sequence[Any]:
-        return args if listed_from is None else (*args[:listed_from], *args[listed_from])
-
-    def nested(args: Sequence[Any]) -> Sequence[Any]:
-        return args if listed_from is None else (*args[:listed_from], list(args[listed_from:]))
-
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    overload = getattr(torch.ops.millpond, name).default
-    leading = len(re.findall(r"Tensor\?? ", schema))
-
-    def tensors_among(args: Sequence[Any]) -> Sequence[Any]:
-        return args[:leading] if listed_from is None else (*args[:leading], *args[listed_from:])
-
-    lean = _lean_function(rules, tensors_among)
-    general = _general_function(rules, lambda *args: overload(*nested(args)))
-    compute = rules.compute
-
-    def kernel(*args: Any) -> Any:
-        output = compute(*flat(args))
-        if isinstance(output, tuple) and output[1] is None:  # An operator must return a tensor.
-            return output[0], absent(output[0])
-        return output
-
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.count = len(flat(inputs))
-        ctx.save_for_backward(*rules.save(ctx, flat(inputs), output))
-
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        return tuple(nested(_gradients(rules, ctx, grads[0], ctx.count)))
-
-    def vmap(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
-        output = rules.vmap(info.batch_size, flat(in_dims), *flat(args))
-        if isinstance(output, tuple):
-            return (output[0], absent(output[0]) if output[1] is None else output[1]), (0, _batch_dim(output[1]))
-        return output, 0
-
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(overload, lambda *args: rules.fake(*flat(args)), lib=_library)
-    torch.library.register_autograd(overload, backward, setup_context=setup_context, lib=_library)
-    torch.library.register_vmap(overload, vmap, lib=_library)
-
-    def call(*args: Any) -> Any:
-        if not torch.compiler.is_compiling() and internals.are_plain(*(tensors := tensors_among(args))):
-            return lean(args, *tensors) if needs_gradient(*tensors) else compute(*args)
-        return general.apply(*args) if internals.transforms_are_active() else overload(*nested(args))
-
-    return call
-
-
 def absent(like: Tensor) -> Tensor:
     """Stands for a second output that was not asked for. No real one has a single axis of length 0 and this dtype."""
     return like.new_empty(0, dtype=torch.int8)
 
 
-def is_present(second: Tensor | None) -> bool:
-    return second is not None and second.dtype != torch.int8
+def is_present(second: Tensor) -> bool:
+    return second.dtype != torch.int8
 
 
-def _batch_dim(second: Tensor | None) -> int | None:
-    return 0 if is_present(second) else None
+def tensors_in(args: Sequence[object]) -> list[Tensor]:
+    flat = (each for arg in args for each in (arg if isinstance(arg, list) else [arg]))
+    return [each for each in flat if isinstance(each, Tensor)]
+
+
+_Result = TypeVar("_Result")
+
+
+def shown_to_modes(show: Callable[[], object], serve: Callable[[], _Result]) -> _Result:
+    """Dispatch modes see the call that they expect, and autograd saves what it would without them."""
+    with torch.no_grad():
+        show()
+    with internals.without_modes():
+        return serve()
+
+
+class Millpond(internals.SingleLevelFunction):  # type: ignore[misc, valid-type]
+    """It runs within the dispatcher, as stock's derivatives do, and so serves one level of torch.func at a time."""
+
+    _compiled_autograd_key = staticmethod(internals.compiled_autograd_key)
+
+    @staticmethod
+    def forward(ctx: Any, train: Callable[[], tuple[object, Derivative]], *_: Tensor) -> object:
+        output, derivative = train()
+        ctx.rules = derivative._replace(saved=())
+        ctx.outputs = 1 if isinstance(output, Tensor) else len(output)  # type: ignore[arg-type]
+        ctx.save_for_backward(*derivative.saved)
+        if internals.forward_mode_is_active():
+            ctx.save_for_forward(*derivative.saved)
+        ctx.set_materialize_grads(internals.forward_mode_is_active())
+        return tuple(output) if isinstance(output, list) else output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[1:]
+        return None, *([None] * len(wanted) if grad is None else ctx.rules.backward(grad, ctx.saved_tensors, wanted))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor | None, ...]:
+        with internals.set_forward_mode_enabled(True):  # For outer levels; this one's tangents are taken off.
+            saved = [None if each is None else forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors]
+            return ctx.rules.jvp(tangents, saved), *[None] * (ctx.outputs - 1)
+
+
+def _on_device(kind: type[Primitive[Any]], *args: object) -> object:
+    call = kind(*args)
+    output = call.compute(runtime.runtime_for(kind.family, tensors_in(args)[0]))
+    return (output[0], absent(output[0])) if isinstance(output, tuple) and output[1] is None else output
+
+
+def _without_data(kind: type[Primitive[Any]], *args: object) -> object:
+    if (examples := outlines.outlines_of(args)) is not None:
+        kind(*examples).compute(runtime.NATIVE)  # Refuses what a device would.
+    return kind(*args).fake()
+
+
+def _on_autograd(
+    kind: type[Primitive[Any]], operator: internals.Operator, keys: internals.KeySet, *args: object
+) -> object:
+    call, run = kind(*args), functools.partial(internals.redispatch_below_autograd, operator, keys, args)
+    reverse, forward = torch.is_grad_enabled(), internals.is_forward_mode_enabled()
+    if not (reverse and any(each.requires_grad for each in call.inputs)) and not internals.forward_mode_is_active():
+        return run()
+    if internals.may_be_recomputed_unwatched(*tensors_in(args)):
+        return shown_to_modes(run, lambda: operator(*args))
+
+    def train() -> tuple[object, Derivative]:
+        with internals.differentiating(reverse, forward), internals.below_autograd():
+            return call.train(run)
+
+    with internals.enable_single_level_autograd_function():
+        output = Millpond.apply(train, *call.inputs)  # type: ignore[attr-defined]
+    return list(output) if kind.schema.endswith("[]") else output
+
+
+def _under_vmap(kind: type[Primitive[Any]], info: Any, in_dims: Sequence[Any], *args: object) -> tuple[object, object]:
+    def batch_first(arg: object, dim: Any) -> object:
+        if isinstance(arg, Tensor):
+            return arg.expand(info.batch_size, *arg.shape) if dim is None else arg.movedim(dim, 0)
+        return list(map(batch_first, arg, dim)) if isinstance(arg, list) and tensors_in(arg) else arg
+
+    output = kind(*map(batch_first, args, in_dims)).over_batch()
+    return output, (0, 0 if is_present(output[1]) else None) if isinstance(output, tuple) else 0
+
+
+def define(library: torch.library.Library, description: type[Primitive[Any]] | Composite) -> str:
+    """Returns the operator's name."""
+    if isinstance(description, Composite):
+        name: str = library.define(description.schema)
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+            library.impl(name, description.function, key)
+        return name
+    name = library.define(description.schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    operator = getattr(torch.ops.millpond, name).default
+    library.impl(name, functools.partial(_on_device, description), "CompositeExplicitAutograd")
+    library.impl(name, functools.partial(_on_autograd, description, operator), "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, functools.partial(_without_data, description), lib=library)
+    torch.library.register_vmap(operator, functools.partial(_under_vmap, description), lib=library)
+    return name

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from millpond._options import RoiOptions
 from millpond._roi import pool_boxes
 from millpond._windows import Ints, per_axis
 
@@ -22,16 +23,14 @@ def pyramid_roi_align(
     """Levels are numbered by their scale: level k has 2 ** -k pixels per image pixel."""
     finest, coarsest = (int(-math.log2(scale)) for scale in (scales[0], scales[-1]))
     count = max(coarsest - finest + 1, 1)  # As in torchvision, maps beyond the range of levels get no box.
-    how = (
+    options = RoiOptions(
         "roi_align",
         list(scales[:count]),
         sampling_ratio,
-        False,
-        False,
-        float(canonical_size),
-        canonical_level - finest,
+        canonical_size=float(canonical_size),
+        canonical_map=canonical_level - finest,
     )
-    output: Tensor = pool_boxes(maps[:count], boxes, output_size, how)
+    output: Tensor = pool_boxes(maps[:count], boxes, output_size, options)
     return output
 
 

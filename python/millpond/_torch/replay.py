@@ -11,7 +11,7 @@ from torch import Tensor
 
 import millpond
 from millpond._bench.clock import Clock
-from millpond._torch import routing
+from millpond._torch import adapter, routing
 
 _MOST_KEPT_BYTES = 2 << 30
 
@@ -44,11 +44,12 @@ def _copy(value: Any, wants_gradient: bool = False) -> Any:
         return value.detach().clone().requires_grad_(wants_gradient and value.requires_grad)
 
 
-def _keep(operator: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def _keep(call: routing.Served) -> None:
+    operator, args, kwargs = call
     trains = torch.is_grad_enabled()
     key = f"{operator}({', '.join(map(_describe, [*args, *kwargs.values()]))})"
     if key not in _calls:
-        kept = (value for call in _calls.values() for value in call.args if isinstance(value, Tensor))
+        kept = (value for each in _calls.values() for value in each.args if isinstance(value, Tensor))
         if sum(value.untyped_storage().nbytes() for value in kept) > _MOST_KEPT_BYTES:
             return
         _calls[key] = _Call(
@@ -61,7 +62,8 @@ def _keep(operator: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
 def recording() -> Iterator[None]:
     routing.observers.append(_keep)
     try:
-        yield
+        with adapter.standing_aside():  # It tells no one of its calls.
+            yield
     finally:
         routing.observers.remove(_keep)
 

@@ -1,115 +1,125 @@
 """The pooling operators of aten."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import partial
 
 from torch import Tensor
 
-from millpond import _windows
 from millpond._torch import internals, pool
-from millpond._torch.pool_fused import avg_pool, max_pool
 from millpond._torch.routing import Route, writing_to
+from millpond._windows import Divisor, Windows
 
 _Ints = Sequence[int]
 
 
-def _describe(input: Tensor, windows: _windows.Windows, is_max: bool) -> tuple[_Ints, bool]:
-    keeps = _windows.keeps_layout(windows, is_max) and input.ndim == windows[0] + 2
-    return input.shape, keeps and internals.looks_channels_last(input)
+def _max_backward(grad: Tensor, x: Tensor, indices: Tensor, windows: Windows) -> Tensor:
+    return pool.max_pool_backward(grad, indices, pool.form_of("max", x, windows), windows)
 
 
-def _max_backward(grad: Tensor, input: Tensor, indices: Tensor, windows: _windows.Windows) -> Any:
-    return pool.max_pool_backward(grad, indices, *_describe(input, windows, True), *windows)
+def _avg_backward(grad: Tensor, x: Tensor, divisor: Divisor, windows: Windows) -> Tensor:
+    return pool.avg_pool_backward(grad, divisor, pool.form_of("avg", x, windows), windows)
 
 
-def _with_out(name: str, serve: Callable[..., Any], overload: str, *outs: str, **options: Any) -> Iterator[Route]:
-    yield Route(name, serve, **options)
-    yield Route(f"{name}.{overload}", writing_to(outs, serve), differentiable=False)
+def _adaptive(rank: int, output_size: _Ints) -> Windows:
+    return Windows(rank, "adaptive", output_size=output_size)
 
 
-def _backward(name: str, serve: Callable[..., Any]) -> Iterator[Route]:
-    return _with_out(name, serve, "grad_input", "grad_input", differentiable=False)
+def _max_windows(
+    rank: int, kernel: _Ints, stride: _Ints = (), padding: _Ints = (), dilation: _Ints = (), ceil_mode: bool = False
+) -> Windows:
+    return Windows(rank, "sliding", kernel, stride, padding, dilation, (), ceil_mode)
+
+
+def _average(
+    rank: int,
+    kernel: _Ints,
+    stride: _Ints = (),
+    padding: _Ints = (),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> tuple[Divisor, Windows]:
+    return Divisor(count_include_pad, divisor_override), _max_windows(rank, kernel, stride, padding, (), ceil_mode)
+
+
+def _with_out(
+    name: str, serve: Callable[..., Tensor | Sequence[Tensor]], *outs: str, takes: Callable[..., bool] | None = None
+) -> Iterator[Route]:
+    """The overload with `outs` is named after the first."""
+    yield Route(f"aten::{name}", serve, takes, differentiable=outs != ("grad_input",))
+    yield Route(f"aten::{name}.{outs[0]}", writing_to(outs, serve), takes, differentiable=False)
 
 
 def _max_routes(rank: int) -> Iterator[Route]:
-    def sliding(with_indices: bool) -> Callable[..., Any]:
-        def serve(
-            x: Tensor, kernel: _Ints, stride: _Ints = (), pad: _Ints = (), step: _Ints = (), ceil: bool = False
-        ) -> Any:
-            return max_pool(x, None, with_indices, (rank, "sliding", kernel, stride, pad, step, (), ceil))
+    sliding = partial(_max_windows, rank)
 
-        return serve
+    def with_indices(x: Tensor, *windows: _Ints) -> tuple[Tensor, Tensor]:
+        return pool.max_pool_with_indices(x, None, sliding(*windows))  # type: ignore[arg-type]
 
-    def sliding_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
-        kernel, stride, padding, dilation, ceil_mode, indices = rest
-        return _max_backward(grad, x, indices, (rank, "sliding", kernel, stride, padding, dilation, (), ceil_mode))
+    def backward(
+        grad: Tensor, x: Tensor, kernel: _Ints, stride: _Ints, pad: _Ints, dilation: _Ints, ceil: bool, indices: Tensor
+    ) -> Tensor:
+        return _max_backward(grad, x, indices, sliding(kernel, stride, pad, dilation, ceil))
 
-    def adaptive(x: Tensor, output_size: _Ints) -> Any:
-        return max_pool(x, None, True, _windows.adaptive(x.shape, rank, output_size))
+    def adaptive(x: Tensor, output_size: _Ints) -> tuple[Tensor, Tensor]:
+        return pool.max_pool_with_indices(x, None, _adaptive(rank, output_size))
 
-    def adaptive_backward(grad: Tensor, x: Tensor, indices: Tensor) -> Any:
-        return _max_backward(grad, x, indices, _windows.adaptive(x.shape, rank, grad.shape[-rank:]))
+    def adaptive_backward(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
+        return _max_backward(grad, x, indices, _adaptive(rank, grad.shape[-rank:]))
 
-    def fractional(x: Tensor, kernel: _Ints, output_size: _Ints, samples: Tensor) -> Any:
-        return max_pool(x, samples, True, _windows.fractional(rank, kernel, output_size))
+    def fractional(x: Tensor, kernel: _Ints, output_size: _Ints, samples: Tensor) -> tuple[Tensor, Tensor]:
+        return pool.max_pool_with_indices(x, samples, Windows(rank, "fractional", kernel, output_size=output_size))
 
-    def fractional_backward(grad: Tensor, x: Tensor, kernel: _Ints, output_size: _Ints, indices: Tensor) -> Any:
-        return _max_backward(grad, x, indices, _windows.fractional(rank, kernel, output_size))
+    def fractional_backward(grad: Tensor, x: Tensor, kernel: _Ints, output_size: _Ints, indices: Tensor) -> Tensor:
+        return _max_backward(grad, x, indices, Windows(rank, "fractional", kernel, output_size=output_size))
 
-    def unpool(x: Tensor, indices: Tensor, output_size: _Ints, *_: _Ints) -> Any:
+    def unpool(x: Tensor, indices: Tensor, output_size: _Ints, *_: _Ints) -> Tensor:
         return pool.max_unpool(x, indices, output_size)
 
-    yield Route(f"max_pool{rank}d", sliding(False))
+    yield Route(f"aten::max_pool{rank}d", lambda x, *windows: pool.max_pool(x, None, sliding(*windows)))
     if rank == 1:
-        yield Route("max_pool1d_with_indices", sliding(True))
-        yield Route("adaptive_max_pool1d", adaptive)
+        yield Route("aten::max_pool1d_with_indices", with_indices)
+        yield Route("aten::adaptive_max_pool1d", adaptive)
         return
-    yield from _with_out(f"max_pool{rank}d_with_indices", sliding(True), "out", "out", "indices")
-    yield from _backward(f"max_pool{rank}d_with_indices_backward", sliding_backward)
-    yield from _with_out(f"adaptive_max_pool{rank}d", adaptive, "out", "out", "indices")
-    yield from _backward(f"adaptive_max_pool{rank}d_backward", adaptive_backward)
-    yield from _with_out(f"fractional_max_pool{rank}d", fractional, "output", "output", "indices")
-    yield from _backward(f"fractional_max_pool{rank}d_backward", fractional_backward)
-    yield from _with_out(f"max_unpool{rank}d", unpool, "out", "out")
+    yield from _with_out(f"max_pool{rank}d_with_indices", with_indices, "out", "indices")
+    yield from _with_out(f"max_pool{rank}d_with_indices_backward", backward, "grad_input")
+    yield from _with_out(f"adaptive_max_pool{rank}d", adaptive, "out", "indices")
+    yield from _with_out(f"adaptive_max_pool{rank}d_backward", adaptive_backward, "grad_input")
+    yield from _with_out(f"fractional_max_pool{rank}d", fractional, "output", "indices")
+    yield from _with_out(f"fractional_max_pool{rank}d_backward", fractional_backward, "grad_input")
+    yield from _with_out(f"max_unpool{rank}d", unpool, "out")
 
 
 def _average_routes(rank: int) -> Iterator[Route]:
-    def sliding(
-        x: Tensor,
-        kernel: _Ints,
-        stride: _Ints = (),
-        padding: _Ints = (),
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor: int | None = None,
-    ) -> Any:
-        return avg_pool(x, count_include_pad, divisor, rank, "sliding", kernel, stride, padding, (), (), ceil_mode)
+    def adaptive(x: Tensor, output_size: _Ints) -> Tensor:
+        return pool.avg_pool(x, Divisor(), _adaptive(rank, output_size))
 
-    def sliding_backward(
-        grad: Tensor, x: Tensor, kernel: _Ints, stride: _Ints, pad: _Ints, ceil: bool, *divisor: Any
-    ) -> Any:
-        windows = (rank, "sliding", kernel, stride, pad, (), (), ceil)
-        return pool.avg_pool_backward(grad, *divisor, *_describe(x, windows, False), *windows)
+    def is_pooling(x: Tensor, output_size: _Ints, **_: Tensor) -> bool:
+        """Stock's pool to one element is a mean, which also takes more axes, or fewer, or empty ones."""
+        is_usual = x.ndim in (rank + 1, rank + 2) and not any(internals.certainly(n == 0) for n in x.shape[-rank:])
+        return is_usual or any(length != 1 for length in output_size)
 
-    def adaptive(x: Tensor, output_size: _Ints) -> Any:
-        return avg_pool(x, True, None, *_windows.adaptive(x.shape, rank, output_size))
+    def adaptive_backward(grad: Tensor, x: Tensor) -> Tensor:
+        return _avg_backward(grad, x, Divisor(), _adaptive(rank, grad.shape[-rank:]))
 
-    def adaptive_backward(grad: Tensor, x: Tensor) -> Any:
-        windows = _windows.adaptive(x.shape, rank, grad.shape[-rank:])
-        return pool.avg_pool_backward(grad, True, None, *_describe(x, windows, False), *windows)
+    def sliding(x: Tensor, *rest: _Ints) -> Tensor:
+        return pool.avg_pool(x, *_average(rank, *rest))  # type: ignore[arg-type]
+
+    def backward(grad: Tensor, x: Tensor, *rest: _Ints) -> Tensor:
+        return _avg_backward(grad, x, *_average(rank, *rest))  # type: ignore[arg-type]
 
     if rank == 1:
-        yield Route("avg_pool1d", sliding)
-        yield Route("adaptive_avg_pool1d", adaptive)
+        yield Route("aten::avg_pool1d", sliding)
+        yield Route("aten::adaptive_avg_pool1d", adaptive, is_pooling)
         return
-    yield from _with_out(f"avg_pool{rank}d", sliding, "out", "out")
-    yield from _backward(f"avg_pool{rank}d_backward", sliding_backward)
-    yield from _with_out(f"adaptive_avg_pool{rank}d", adaptive, "out", "out")
-    yield Route(f"_adaptive_avg_pool{rank}d", adaptive, differentiable=False)
-    yield Route(f"_adaptive_avg_pool{rank}d_backward", adaptive_backward, differentiable=False)
+    yield from _with_out(f"avg_pool{rank}d", sliding, "out")
+    yield from _with_out(f"avg_pool{rank}d_backward", backward, "grad_input")
+    yield from _with_out(f"adaptive_avg_pool{rank}d", adaptive, "out", takes=is_pooling)
+    yield Route(f"aten::_adaptive_avg_pool{rank}d", adaptive, differentiable=False)
+    yield Route(f"aten::_adaptive_avg_pool{rank}d_backward", adaptive_backward, differentiable=False)
     if rank == 3:
-        serve = writing_to(("grad_input",), adaptive_backward)
-        yield Route("adaptive_avg_pool3d_backward.grad_input", serve, differentiable=False)
+        serve = writing_to(["grad_input"], adaptive_backward)
+        yield Route("aten::adaptive_avg_pool3d_backward.grad_input", serve, differentiable=False)
 
 
 ROUTES = [route for rank in (1, 2, 3) for family in (_max_routes, _average_routes) for route in family(rank)]

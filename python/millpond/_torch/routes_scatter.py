@@ -1,89 +1,61 @@
 """The scatter reductions of aten."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from millpond._scatter import ScatterOptions, by_element, by_vector, reducing
+from millpond._options import ScatterOptions
+from millpond._scatter import by_element, by_slice, reducing, summing
 from millpond._torch.routing import Route
-
-_MAX_ENTRIES = 2**31 - 1
-_MAX_SLOTS = 2**32 - 2
-_SMALL = 1 << 20
-
-
-def _within_limits(self: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> bool:
-    """A cheap bound on the core's limits. Axes along which the index is spread do not count."""
-    if index.numel() <= _MAX_ENTRIES and self.numel() <= _MAX_SLOTS:
-        return True
-    spread = 1
-    for length, stride in zip(reversed(index.shape), reversed(index.stride()), strict=True):
-        if stride != 0:
-            break
-        spread *= length
-    slots = self.size(dim) if index.ndim == 1 else self.numel() // max(spread, 1)
-    return index.numel() // max(spread, 1) <= _MAX_ENTRIES and slots <= _MAX_SLOTS
-
-
-def _is_small_gather(self: Tensor, dim: int, index: Tensor, src: Tensor) -> bool:
-    """Whether the gradient of scatter_add is a gather that takes less time than a call into Python."""
-    small = src.requires_grad and src.numel() <= (_SMALL if src.is_cuda else 0)
-    return small and index.shape == src.shape and index.dtype == torch.int64
 
 
 def _overloads(
-    names: tuple[str, str, str], reduce_by: Any, options: Callable[..., ScatterOptions], stock_derives: Any = None
+    name: str, overload: str, reduce_by: Callable[..., Tensor], options_for: Callable[..., ScatterOptions]
 ) -> Iterator[Route]:
-    """The functional, in-place and out= routes of one operator."""
+    """The functional, in-place and out= routes of one operator. `options_for` takes self, dim and what follows src."""
 
-    def serve(self: Tensor, dim: int, index: Tensor, src: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        return reduce_by(self, index, src, out, options(dim, *args, **kwargs))
+    def serve(
+        self: Tensor, dim: int, index: Tensor, src: object, *args: object, out: Tensor | None = None, **kwargs: object
+    ) -> Tensor:
+        return reduce_by(self, index, src, options_for(self, dim, *args, **kwargs), out)
 
-    def serve_in_place(self: Tensor, dim: int, index: Tensor, src: Any, *args: Any, **kwargs: Any) -> Any:
-        return reduce_by(self, index, src, self, options(dim, *args, **kwargs), True)
+    def serve_in_place(self: Tensor, dim: int, index: Tensor, src: object, *args: object, **kwargs: object) -> Tensor:
+        return reduce_by(self, index, src, options_for(self, dim, *args, **kwargs), self, True)
 
-    yield Route(names[0], serve, _within_limits, stock_derives=stock_derives, compiled=True)
-    yield Route(names[1], serve_in_place, _within_limits, stock_derives=stock_derives, compiled=True)
-    yield Route(names[2], serve, _within_limits, differentiable=False)
+    def is_product(self: Tensor, dim: int, index: Tensor, src: object, *args: object, **kwargs: object) -> bool:
+        return options_for(self, dim, *args, **kwargs).reduce == "prod"
+
+    def is_real(*args: object, **kwargs: object) -> bool:
+        return not any(isinstance(value, complex) for value in (*args, *kwargs.values()))
+
+    suffix = f".{overload}" if overload else ""
+    differentiable = partial(Route, takes=is_real, stock_lacks_tangent=is_product, compiled=True)
+    yield differentiable(f"aten::{name}{suffix}", serve)
+    yield differentiable(f"aten::{name}_{suffix}", serve_in_place)
+    yield Route(f"aten::{name}{suffix}{'_' if overload else '.'}out", serve, is_real, differentiable=False)
 
 
-def _legacy_options(dim: int, reduce: str) -> ScatterOptions:
+def _legacy_options(self: Tensor, dim: int, reduce: str) -> ScatterOptions:
     if reduce not in ("add", "multiply"):
         raise RuntimeError(f"scatter: reduce is {reduce!r}, but must be 'add' or 'multiply'")
-    return "scatter", dim, "sum" if reduce == "add" else "prod", True, 1
+    return reducing("scatter", self, dim, "sum" if reduce == "add" else "prod")
 
 
-def _by_value(self: Tensor, index: Tensor, value: float, *rest: Any) -> Any:
-    return by_element(
-        self, index, torch.full((), value, dtype=self.dtype, device=self.device).expand(index.shape), *rest
-    )
+def _by_value(
+    self: Tensor, index: Tensor, value: float, options: ScatterOptions, out: Tensor | None, in_place: bool = False
+) -> Tensor:
+    src = torch.full((), value, dtype=self.dtype, device=self.device).expand(index.shape)
+    return cast(Tensor, by_element(self, index, src, options, out, in_place))
 
 
-def _routes() -> Iterator[Route]:
-    def reduction(name: str) -> Callable[..., ScatterOptions]:
-        return lambda dim, reduce, include_self=True: reducing(name, dim, reduce, include_self)
-
-    yield from _overloads(
-        ("scatter_add", "scatter_add_", "scatter_add.out"),
-        by_element,
-        lambda dim: ("scatter_add", dim, "sum", True, 1),
-        _is_small_gather,
-    )
-    yield from _overloads(
-        ("index_add", "index_add_", "index_add.out"),
-        by_vector,
-        lambda dim, alpha=1: ("index_add", dim, "sum", True, alpha),
-    )
-    yield from _overloads(
-        ("scatter_reduce.two", "scatter_reduce_.two", "scatter_reduce.two_out"), by_element, reduction("scatter_reduce")
-    )
-    yield from _overloads(("index_reduce", "index_reduce_", "index_reduce.out"), by_vector, reduction("index_reduce"))
-    yield from _overloads(("scatter.reduce", "scatter_.reduce", "scatter.reduce_out"), by_element, _legacy_options)
-    yield from _overloads(
-        ("scatter.value_reduce", "scatter_.value_reduce", "scatter.value_reduce_out"), _by_value, _legacy_options
-    )
-
-
-ROUTES = list(_routes())
+ROUTES = [
+    *_overloads("scatter_add", "", by_element, partial(summing, "scatter_add")),
+    *_overloads("index_add", "", by_slice, partial(summing, "index_add")),
+    *_overloads("scatter_reduce", "two", by_element, partial(reducing, "scatter_reduce")),
+    *_overloads("index_reduce", "", by_slice, partial(reducing, "index_reduce")),
+    *_overloads("scatter", "reduce", by_element, _legacy_options),
+    *_overloads("scatter", "value_reduce", _by_value, _legacy_options),
+]

@@ -1,4 +1,4 @@
-"""Puts millpond's functions under stock operators, in PyTorch's dispatcher.
+"""Puts the general path under stock operators, in PyTorch's dispatcher.
 
 Each operator is taken twice. On the Autograd key, plain tensors get millpond's own derivative. Anything else there
 (a subclass, torch.func, forward mode, a tracer) goes on to stock's derivative, and comes back as plain tensors on the
@@ -6,108 +6,153 @@ device's key, which is also all that inference mode visits.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
-from millpond._switch import passed_on, served
-from millpond._torch import internals
-from millpond._torch.runtime import DTYPES, can_serve
+from millpond import _core, _counts
+from millpond._torch import internals, outlines, runtime
+from millpond._torch.adapter import Slot, short_name
+from millpond._torch.primitive import needs_gradient, shown_to_modes, tensors_in
 
-_MAX_RANK = 16
+_LARGE = 2**31  # No limit of the core on a tensor's size is lower.
 
-# Each is told of every call that is served: (operator, args, kwargs).
-observers: list[Callable[..., None]] = []
+enabled: frozenset[str] = frozenset()
 
 
-def always(*args: Any, **kwargs: Any) -> bool:
-    return True
+class Served(NamedTuple):
+    operator: internals.Operator
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+
+# Each is told of every call that is served.
+observers: list[Callable[[Served], None]] = []
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    operator: str  # "name" or "name.overload"
-    serve: Callable[..., Any]  # Takes the operator's arguments.
-    takes: Callable[..., bool] = always  # Of the same arguments; the rest goes to stock.
+    operator: str  # "namespace::name" or "namespace::name.overload"
+    serve: Callable[..., object]  # Takes the operator's arguments.
+    takes: Callable[..., bool] | None = None  # Of the same arguments; the rest goes to stock.
     differentiable: bool = True  # False leaves the Autograd key to stock.
-    # Of the same arguments: whether stock's derivative is as good, and so cheaper to leave in C++.
-    stock_derives: Callable[..., bool] | None = None
+    stock_lacks_tangent: Callable[..., bool] | None = None  # Of the same arguments: whether stock's would be 0.
     compiled: bool = False  # Whether torch.compile should keep millpond's operator rather than generate its own.
+    widens_boxes: bool = False  # Whether that is all that autocast has to do for our kernels.
+
+    def slots(self, device_key: str) -> Iterator[Slot]:
+        kinds = ["", *["Autograd"] * self.differentiable, *["Autocast"] * self.widens_boxes]
+        return (Slot(self.operator, kind + device_key) for kind in kinds)
 
 
-def _kernels(
-    namespace: str, family: str, route: Route, stock_autograd: Any, stock_device: Any
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    name, _, overload = route.operator.partition(".")
-    serve, takes, stock_derives = route.serve, route.takes, route.stock_derives
+class StockKernel(Protocol):
+    def call_boxed(self, keys: internals.KeySet, /, *args: object, **kwargs: object) -> object: ...
 
-    def is_ours(first: Tensor, args: Any, kwargs: Any) -> bool:
-        fits = first.dtype in DTYPES and first.ndim <= _MAX_RANK and (takes is always or takes(*args, **kwargs))
-        return fits and can_serve(family, first)
 
-    def count_and_serve(args: Any, kwargs: Any) -> Any:
-        served[name] += 1
+class Kernel:
+    """One operator on one dispatch key. Make it before that is overridden."""
+
+    def __init__(self, family: str, route: Route, slot: Slot) -> None:
+        self.family, self.route, self.slot, self._name = family, route, slot, short_name(route.operator)
+        namespace, overload = route.operator.partition("::")[0], route.operator.partition(".")[2] or "default"
+        self._operator = getattr(getattr(getattr(torch.ops, namespace), self._name), overload)
+        try:
+            self.stock: StockKernel | None = cast(StockKernel, torch.library.get_kernel(*slot))
+        except RuntimeError:
+            self.stock = None
+
+    def __call__(self, keys: internals.KeySet, /, *args: object, **kwargs: object) -> object:
+        on_stock = functools.partial(self._on_stock, keys, args, kwargs)
+        if self.family not in enabled:
+            return on_stock()
+        call = Served(self._operator, args, kwargs)
+        if self.slot.key.startswith("Autocast"):
+            return self._on_autocast(call, on_stock)
+        if self.slot.key.startswith("Autograd"):
+            return self._on_autograd(keys, call, on_stock)
+        if self._is_ours(call):
+            return self._serve(call)
+        _counts.general.passed_on[self._name] += 1
+        return on_stock()
+
+    def _on_stock(self, keys: internals.KeySet, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if self.stock is None:
+            raise NotImplementedError(f"{self.slot.operator}: PyTorch has no kernel for {self.slot.key}")
+        return self.stock.call_boxed(keys, *args, **kwargs)
+
+    def _is_ours(self, call: Served) -> bool:
+        tensors, takes = tensors_in([*call.args, *call.kwargs.values()]), self.route.takes
+        return (
+            tensors[0].dtype in runtime.DTYPES
+            and all(each.ndim <= _core.MAX_RANK for each in tensors)
+            and (takes is None or takes(*call.args, **call.kwargs))
+            and runtime.can_serve(self.family, tensors[0])
+            and (all(math.prod(outlines.examples_of(each.shape)) < _LARGE for each in tensors) or self._fits(call))
+        )
+
+    def _fits(self, call: Served) -> bool:
+        """Whether the core takes tensors of this size, by a call on the meta device."""
+
+        def without_data(tensor: Tensor) -> Tensor:
+            shape, strides = outlines.examples_of(tensor.shape), outlines.examples_of(tensor.stride())
+            return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
+
+        with internals.without_modes():
+            args, kwargs = internals.tree_map_only(Tensor, without_data, (call.args, call.kwargs))
+            try:
+                self.route.serve(*args, **kwargs)
+            except RuntimeError:
+                return False
+        return True
+
+    def _serve(self, call: Served) -> object:
+        _counts.general.served[self._name] += 1
         for observer in observers:
-            observer(getattr(getattr(getattr(torch.ops, namespace), name), overload or "default"), args, kwargs)
-        return serve(*args, **kwargs)
+            observer(call)
+        return self.route.serve(*call.args, **call.kwargs)
 
-    def on_autograd(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        first = args[0]
-        if internals.has_ordinary_keys(keyset) and not internals.transforms_are_active():
-            if not (stock_derives and stock_derives(*args)) and is_ours(first, args, kwargs):
-                return count_and_serve(args, kwargs)
-        elif first.layout != torch.strided or first.is_quantized:
-            passed_on[name] += 1
-        elif route.compiled and internals.is_compiler_tracing() and is_ours(first, args, kwargs):
-            return serve(*args, **kwargs)
-        return stock_autograd.call_boxed(keyset, *args, **kwargs)
+    def _on_autograd(self, keys: internals.KeySet, call: Served, on_stock: Callable[[], object]) -> object:
+        route, tensors = self.route, tensors_in(call.args)
+        if internals.are_plain(*tensors):
+            return self._serve(call) if self._is_ours(call) else on_stock()
+        if tensors[0].layout != torch.strided or tensors[0].is_quantized:
+            _counts.general.passed_on[self._name] += 1
+        elif needs_gradient(*tensors) and internals.may_be_recomputed_unwatched(*tensors) and self._is_ours(call):
+            with internals.without_modes(), torch.no_grad():
+                shown = [tensors[0].clone(), *call.args[1:]] if self._name.endswith("_") else call.args
+            show = functools.partial(self._on_stock, keys, shown, call.kwargs)
+            return shown_to_modes(show, lambda: call.operator(*call.args, **call.kwargs))
+        elif self._needs_our_derivative(call, tensors) and self._is_ours(call):
+            return route.serve(*call.args, **call.kwargs)
+        return on_stock()
 
-    def on_device(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_ours(args[0], args, kwargs):
-            return count_and_serve(args, kwargs)
-        passed_on[name] += 1
-        return stock_device.call_boxed(keyset, *args, **kwargs)
+    def _needs_our_derivative(self, call: Served, tensors: Sequence[Tensor]) -> bool:
+        if self.route.stock_lacks_tangent is not None and internals.forward_mode_is_active():
+            return self.route.stock_lacks_tangent(*call.args, **call.kwargs)
+        return self.route.compiled and internals.is_compiler_tracing(*tensors)
 
-    return on_autograd, on_device
-
-
-class _Missing:
-    """Stands for a stock kernel that a device does not have."""
-
-    def __init__(self, reason: str) -> None:
-        self._reason = reason
-
-    def call_boxed(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(self._reason)
-
-
-def _stock_kernel(operator: str, key: str) -> Any:
-    try:
-        return torch.library.get_kernel(operator, key)
-    except RuntimeError:
-        return _Missing(f"{operator}: neither millpond nor PyTorch can run these arguments on {key}")
+    def _on_autocast(self, call: Served, on_stock: Callable[[], object]) -> object:
+        """torchvision's autocast copies the map to float32 and rounds the result. Our kernels do both as they go."""
+        input, boxes, *rest = call.args
+        input, boxes = cast(Tensor, input), cast(Tensor, boxes)
+        reaches_us = internals.are_real(input, boxes) or internals.is_compiler_tracing(input, boxes)
+        if not reaches_us or not self._is_ours(call):
+            return on_stock()
+        with torch.autocast(input.device.type, enabled=False):
+            return call.operator(input, boxes.float() if boxes.dtype.itemsize == 2 else boxes, *rest)
 
 
-def register(library: torch.library.Library, family: str, routes: Iterable[Route], device_keys: Iterable[str]) -> None:
-    for key in device_keys:
-        for route in routes:
-            qualified = f"{library.ns}::{route.operator}"
-            stock = [_stock_kernel(qualified, each) for each in (f"Autograd{key}", key)]
-            on_autograd, on_device = _kernels(library.ns, family, route, *stock)
-            library.impl(route.operator, on_device, key, with_keyset=True)
-            if route.differentiable:
-                library.impl(route.operator, on_autograd, f"Autograd{key}", with_keyset=True)
-
-
-def writing_to(names: tuple[str, ...], serve: Callable[..., Any]) -> Callable[..., Any]:
+def writing_to(names: Sequence[str], serve: Callable[..., Tensor | Sequence[Tensor]]) -> Callable[..., object]:
     """The overload of `serve` whose results go to these keyword arguments."""
 
-    def serve_out(*args: Any, **kwargs: Any) -> Any:
+    def serve_out(*args: object, **kwargs: Tensor) -> object:
         outs = [kwargs.pop(name) for name in names]
         results = serve(*args, **kwargs)
-        pairs = list(zip(names, outs, results if len(names) > 1 else [results], strict=True))
+        pairs = list(zip(names, outs, [results] if isinstance(results, Tensor) else results, strict=True))
         for name, out, result in pairs:
             if (out.dtype, out.device) != (result.dtype, result.device):
                 raise RuntimeError(

@@ -1,4 +1,4 @@
-"""What PyTorch lends to the core: its allocator, its threads and its Metal device."""
+"""What PyTorch lends to the core: its allocator, its threads, and the devices on which our kernels can run."""
 
 import ctypes
 import functools
@@ -23,16 +23,19 @@ def empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype:
     return like.new_empty_strided(shape, strides, dtype=_DTYPE_BY_NAME[dtype])
 
 
-def _parallel_for() -> int:
-    """The address of torch's parallel loop, so that torch.set_num_threads holds and two pools never compete."""
-    for path in pathlib.Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"):
-        function = getattr(ctypes.CDLL(str(path)), "torch_parallel_for", None)
-        if function is not None:
-            return ctypes.cast(function, ctypes.c_void_p).value or 0
+def address_in(library: str, function: str) -> int:
+    """Of a function in libtorch_cpu or libtorch_cuda, or 0."""
+    for path in pathlib.Path(torch.__file__).with_name("lib").glob(f"libtorch_{library}.*"):
+        if (found := getattr(ctypes.CDLL(str(path)), function, None)) is not None:
+            return ctypes.cast(found, ctypes.c_void_p).value or 0
     return 0
 
 
-NATIVE = _core.Runtime(empty, None, _parallel_for())
+# torch's parallel loop, so that torch.set_num_threads holds and two pools never compete.
+PARALLEL_FOR = address_in("cpu", "torch_parallel_for")
+# ROCm's GPUs also call themselves CUDA.
+NATIVE_KEYS = ("CPU", "CUDA") if _core.built_with_cuda() and torch.version.cuda is not None else ("CPU",)
+NATIVE = _core.Runtime(empty, None, PARALLEL_FOR)
 # OpenMP's threads do not survive a fork, and a child that asks for them hangs.
 os.register_at_fork(after_in_child=NATIVE.use_own_threads)
 
@@ -63,25 +66,40 @@ def guarded_metal() -> GuardedMetal:
     return GuardedMetal(device)
 
 
-def can_serve(family: str, tensor: Tensor) -> bool:
-    """For the drop-in, which leaves a family that fails its self-test to stock."""
-    if not is_metal(tensor) or (fault := guarded_metal().fault_in(family)) is None:
-        return True
-    _warn_once(f"millpond's {family} kernels failed their self-test on Metal, and are left to PyTorch: {fault}")
-    return False
-
-
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-def runtimes_of(family: str) -> Callable[[Tensor], _core.Runtime]:
-    def runtime_for(tensor: Tensor) -> _core.Runtime:
-        if not is_metal(tensor):
-            return NATIVE
-        if (fault := guarded_metal().fault_in(family)) is not None:
-            raise RuntimeError(f"millpond's {family} kernels failed their self-test on Metal: {fault}")
-        return guarded_metal().runtime
+def keys_to_route() -> list[str]:
+    """Warns of GPUs that this build cannot serve. It starts none, which would keep a forked child from them."""
+    if "CUDA" not in NATIVE_KEYS and torch.version.hip is not None:
+        warn_once("millpond has no kernels for ROCm, so its GPUs stay with PyTorch's. Only the CPU is served")
+    elif "CUDA" not in NATIVE_KEYS and torch.version.cuda is not None and torch.cuda.device_count() > 0:
+        warn_once(f"millpond leaves CUDA to PyTorch, as {_core.cuda_obstacle(0)}")
+    return [*NATIVE_KEYS, *["MPS"] * torch.backends.mps.is_available()]
 
-    return runtime_for
+
+def can_serve(family: str, tensor: Tensor) -> bool:
+    """For the drop-in, which leaves to stock a device that cannot run our kernels, or that fails their self-test."""
+    if is_metal(tensor):
+        fault = guarded_metal().fault_in(family)
+        warning = (
+            fault and f"millpond's {family} kernels failed their self-test on Metal, and are left to PyTorch: {fault}"
+        )
+    elif tensor.is_cuda and "CUDA" in NATIVE_KEYS:
+        obstacle = _core.cuda_obstacle(tensor.device.index)
+        warning = obstacle and f"millpond leaves {tensor.device} to PyTorch, as {obstacle}"
+    else:
+        return tensor.is_cpu
+    if warning:
+        warn_once(warning)
+    return not warning
+
+
+def runtime_for(family: str, tensor: Tensor) -> _core.Runtime:
+    if not is_metal(tensor):
+        return NATIVE
+    if (fault := guarded_metal().fault_in(family)) is not None:
+        raise RuntimeError(f"millpond's {family} kernels failed their self-test on Metal: {fault}")
+    return guarded_metal().runtime

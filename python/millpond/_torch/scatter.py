@@ -1,189 +1,275 @@
-"""Scatter reductions and their transpose, the gather, with derivatives of any order built from those two.
+"""Scatter reductions and their transpose, the gather, with derivatives of any order built from those two."""
 
-Ordinary training does not come this way: scatter_fused.py has a faster first derivative.
-"""
-
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from millpond import _core
-from millpond._scatter import along
-from millpond._torch.primitive import absent, batch_first, primitive
-from millpond._torch.runtime import runtimes_of
-
-runtime_for = runtimes_of("scatter")
-TAKES_FIRST = ("first_max", "first_min")
-_Saved = Sequence[Any]
-
-
-def scatter_sum(self: Tensor, index: Tensor, src: Tensor, dim: int) -> Any:
-    return scatter_reduce(self, index, src, None, "scatter_add", dim, "sum", True, 1)[0]
-
-
-def saved_for(reduce: str, include_self: bool, self: Tensor, src: Tensor, out: Tensor) -> tuple[Any, Any, Any]:
-    """Those of (src, out, self) that the derivative reads."""
-    if reduce in ("sum", "mean", *TAKES_FIRST):
-        return None, None, None
-    return src, out if reduce != "prod" else None, self if include_self else None
-
-
-class Slopes:
-    """The derivative of each target by its members: `of_self` and `of_src`, in at least float32.
-
-    They are made of differentiable operators, so products and logsumexp get their higher derivatives from them.
-    """
-
-    def __init__(self, ctx: Any, like: Tensor, index: Tensor, winners: Tensor, saved: _Saved) -> None:
-        _, self.dim, reduce, include_self, alpha = ctx.how
-        self.index, self.src_shape = index, ctx.src_shape
-        self.dtype = torch.promote_types(like.dtype, torch.float32)
-        self.zeros = torch.zeros(ctx.shape, dtype=self.dtype, device=like.device)
-        widened: list[Any] = [None if each is None else each.to(self.dtype) for each in saved]
-        src, out, base = widened
-        self.of_self: Any = 1
-        self.of_src: Any = alpha
-        if reduce == "sum" and include_self:
-            return
-        count = self.total(self.zeros.new_ones(()).expand(self.src_shape))
-        if reduce == "mean":
-            self.of_self = 1 / (count + include_self).clamp(min=1)
-            self.of_src = self.spread(self.of_self)
-        elif reduce in TAKES_FIRST:
-            places = torch.arange(1, self.src_shape[self.dim] + 1, device=like.device)
-            self.of_src = (self.spread(winners) == along(places, self.dim, len(ctx.shape))).to(self.dtype)
-        elif reduce == "logsumexp":
-            powers = (src - self.spread(out.detach())).exp()  # Normalised again, as `out` is rounded.
-            self.of_src = powers / self.spread(self.total(powers))
-        elif reduce == "prod":
-            self._of_product(base if include_self else self.zeros + 1, src)
-        elif reduce != "sum":
-            self._of_extreme(base, src, out)
-        self.of_self = torch.where(count == 0, 1, self.of_self if include_self else self.zeros)
-
-    def total(self, values: Tensor, base: Tensor | None = None) -> Any:
-        return scatter_sum(self.zeros if base is None else base, self.index, values, self.dim)
-
-    def spread(self, values: Tensor) -> Any:
-        return gather(values, self.index, None, self.src_shape, self.dim)
-
-    def _of_extreme(self, base: Any, src: Any, out: Any) -> None:
-        own = self.zeros if base is None else (base == out).to(self.dtype)
-        ties = (src == self.spread(out.detach())).to(self.dtype)
-        share = torch.where(out.isnan(), torch.nan, 1 / self.total(ties, own).clamp(min=1))
-        self.of_self, self.of_src = own * share, ties * self.spread(share)
-
-    def _of_product(self, base: Any, src: Any) -> None:
-        def parts(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            zero = values == 0
-            return torch.where(zero, 1, values), zero.to(self.dtype), torch.where(zero, values, 0)
-
-        def product_of_others(whole: Sequence[Tensor], own: Sequence[Tensor]) -> Tensor:
-            # A lone other zero stays in the product as a variable, so that the derivative by it survives.
-            zeros = whole[1] - own[1]
-            return whole[0] / own[0] * torch.where(zeros == 0, 1, torch.where(zeros == 1, whole[2] - own[2], 0))
-
-        own, members = parts(base), parts(src)
-        product = scatter_reduce(own[0], self.index, members[0], None, "scatter_reduce", self.dim, "prod", True, 1)[0]
-        whole = (product, self.total(members[1], own[1]), self.total(members[2], own[2]))
-        self.of_self = product_of_others(whole, own)
-        self.of_src = product_of_others([self.spread(each) for each in whole], members)
-
-
-def gradients(ctx: Any, grad: Tensor, index: Tensor, winners: Tensor, saved: _Saved) -> tuple[Tensor, None, Tensor]:
-    if tuple(ctx.how[2:]) == ("sum", True, 1):
-        return grad, None, gather(grad, index, None, ctx.src_shape, ctx.how[1])
-    slopes = Slopes(ctx, grad, index, winners, saved)
-    return (
-        (grad * slopes.of_self).to(grad.dtype),
-        None,
-        (slopes.spread(grad.to(slopes.dtype)) * slopes.of_src).to(grad.dtype),
-    )
-
-
-class ScatterReduce:
-    """The second output is 1 + each target's winner, for the reductions that have one."""
-
-    @staticmethod
-    def compute(self: Tensor, index: Tensor, src: Tensor, plan: Tensor | None, *how: Any) -> tuple[Tensor, Any]:
-        out, record, _ = _core.scatter_reduce(
-            runtime_for(self), self, index, src, None, plan, how[2] in TAKES_FIRST, how
-        )
-        return out, winners_in(record, out, how[2])
-
-    @staticmethod
-    def fake(self: Tensor, index: Tensor, src: Tensor, plan: Tensor | None, *how: Any) -> tuple[Tensor, Tensor]:
-        out = self.new_empty(self.shape)
-        return out, torch.empty_like(out, dtype=torch.int32) if how[2] in TAKES_FIRST else absent(out)
-
-    @staticmethod
-    def save(ctx: Any, args: Sequence[Any], output: tuple[Tensor, Tensor]) -> _Saved:
-        self, index, src, _, *ctx.how = args
-        ctx.shape, ctx.src_shape = self.shape, src.shape
-        return index, output[1], *saved_for(ctx.how[2], ctx.how[3], self, src, output[0])
-
-    @staticmethod
-    def backward(ctx: Any, saved: _Saved, grad: Tensor) -> tuple[Tensor, None, Tensor]:
-        return gradients(ctx, grad, saved[0], saved[1], saved[2:])
-
-    @staticmethod
-    def jvp(ctx: Any, saved: _Saved, of_self: Tensor, _: None, of_src: Tensor, *rest: None) -> tuple[Tensor, None]:
-        slopes = Slopes(ctx, of_src, saved[0], saved[1], saved[2:])
-        tangent = slopes.total(of_src.to(slopes.dtype) * slopes.of_src, of_self.to(slopes.dtype) * slopes.of_self)
-        return tangent.to(of_src.dtype), None
-
-    @staticmethod
-    def vmap(
-        size: int, dims: Any, self: Tensor, index: Tensor, src: Tensor, plan: Any, name: str, dim: int, *rest: Any
-    ) -> Any:
-        self, index, src = (batch_first(*each, size) for each in zip((self, index, src), dims, strict=False))
-        return scatter_reduce(self, index, src, None, name, dim + 1, *rest)
-
-
-def winners_in(record: Tensor | None, out: Tensor, reduce: str) -> Tensor | None:
-    if reduce not in TAKES_FIRST:
-        return None
-    return out.new_empty(out.shape, dtype=torch.int32) if record is None else record.view(out.shape)
-
-
-class Gather:
-    """Gives each element of a `src` of this shape the value of its target."""
-
-    @staticmethod
-    def compute(input: Tensor, index: Tensor, plan: Tensor | None, shape: Sequence[int], dim: int) -> Any:
-        how = ("gather", dim, "sum", True, 1)
-        return _core.scatter_backward(runtime_for(input), input, index, shape, plan, (None,) * 4, False, how)
-
-    @staticmethod
-    def fake(input: Tensor, index: Tensor, plan: Tensor | None, shape: Sequence[int], *_: Any) -> Tensor:
-        return input.new_empty(shape)
-
-    @staticmethod
-    def save(ctx: Any, args: Sequence[Any], output: Tensor) -> _Saved:
-        ctx.shape, ctx.src_shape, ctx.dim = args[0].shape, args[3], args[4]
-        return args[1], args[2]
-
-    @staticmethod
-    def backward(ctx: Any, saved: _Saved, grad: Tensor) -> tuple[Tensor]:
-        zeros = grad.new_zeros(()).expand(ctx.shape)
-        return (scatter_reduce(zeros, saved[0], grad, saved[1], "gather", ctx.dim, "sum", True, 1)[0],)
-
-    @staticmethod
-    def jvp(ctx: Any, saved: _Saved, tangent: Tensor, *_: Any) -> Any:
-        return gather(tangent, saved[0], saved[1], ctx.src_shape, ctx.dim)
-
-    @staticmethod
-    def vmap(size: int, dims: Any, input: Tensor, index: Tensor, plan: Any, shape: Sequence[int], dim: int) -> Any:
-        return gather(
-            batch_first(input, dims[0], size), batch_first(index, dims[1], size), None, [size, *shape], dim + 1
-        )
-
-
-scatter_reduce = primitive(
-    ScatterReduce,
-    "scatter_reduce(Tensor self, Tensor index, Tensor src, Tensor? plan, str name, int dim, str reduce, "
-    "bool include_self, Scalar alpha) -> (Tensor, Tensor)",
+from millpond._options import ScatterOptions, ScatterSaved
+from millpond._torch import internals
+from millpond._torch.primitive import (
+    Composite,
+    Derivative,
+    Gradients,
+    Primitive,
+    Saved,
+    absent,
+    is_present,
+    needs_gradient,
+    unary,
 )
-gather = primitive(Gather, "gather(Tensor input, Tensor index, Tensor? plan, SymInt[] shape, int dim) -> Tensor")
+from millpond._torch.runtime import runtime_for
+from millpond._torch.scatter_operators import dense, gather, gather_backward, scatter, scatter_with_winners, softmax
+from millpond._torch.slopes import Slopes
+
+_OPTIONS = "str name, int dim, str reduce, bool include_self, Scalar alpha"
+_TENSORS = "Tensor self, Tensor index, Tensor src, Tensor? plan"
+_GATHER = "Tensor index, Tensor? plan, SymInt[] shape, int dim"
+
+
+def _index_to_save(index: Tensor, dim: int) -> Tensor:
+    """Without the axes along which it is expanded: a hook may hand it back dense, and the record depends on them."""
+    if not internals.are_plain(index):
+        return index
+    return index[tuple(slice(None if step or axis == dim else 1) for axis, step in enumerate(index.stride()))]
+
+
+def _one_gradient(
+    grad: Tensor, saved: ScatterSaved, src_shape: Sequence[int], of_self: bool, options: ScatterOptions
+) -> Tensor:
+    has_record = saved.record is not None or options.passes_self()
+    if has_record and internals.are_plain(grad, *saved) and not needs_gradient(grad, *saved):
+        saved = saved._replace(plan=dense(saved.plan), record=dense(saved.record))
+        runtime = runtime_for("scatter", grad)
+        return cast(Tensor, _core.scatter_backward(runtime, grad, saved, src_shape, of_self, options))
+    slopes = Slopes(grad, saved, grad.shape, src_shape, options)
+    return (grad * slopes.of_self if of_self else slopes.spread(grad.to(slopes.dtype)) * slopes.of_src).to(grad.dtype)
+
+
+def _gradients(
+    grad: Tensor, saved: Saved, wanted: Sequence[bool], src_shape: Sequence[int], options: ScatterOptions
+) -> Gradients:
+    def gradient(of_self: bool) -> Tensor:
+        if of_self and options.passes_self():
+            return grad
+        if options.is_plain_sum():
+            index, plan = saved
+            return gather(grad, cast(Tensor, index), dense(plan), src_shape, options.dim)
+        return _one_gradient(grad, ScatterSaved(*saved), src_shape, of_self, options)
+
+    wants_self, wants_src = wanted
+    return gradient(True) if wants_self else None, gradient(False) if wants_src else None
+
+
+def _tangent(tangents: Sequence[Tensor], saved: Saved, options: ScatterOptions) -> Tensor:
+    of_self, of_src = tangents
+    kept = ScatterSaved(saved[0]) if options.is_plain_sum() else ScatterSaved(*saved)
+    slopes = Slopes(of_src, kept, of_self.shape, of_src.shape, options)
+    wide = slopes.total(of_src.to(slopes.dtype) * slopes.of_src, of_self.to(slopes.dtype) * slopes.of_self)
+    return wide.to(of_src.dtype)
+
+
+class ScatterReduce(Primitive[tuple[Tensor, Tensor]]):
+    schema = f"scatter_reduce({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)"
+    family = "scatter"
+
+    def __init__(self, base: Tensor, index: Tensor, src: Tensor, plan: Tensor | None, *options: Any) -> None:
+        self.base, self.index, self.src, self.plan, self.options = base, index, src, plan, ScatterOptions(*options)
+        self.inputs = [base, src]
+        self.record: Tensor | None = None
+
+    def compute(self, runtime: _core.Runtime, keep: bool = False) -> tuple[Tensor, Tensor]:
+        has_winners = self.options.takes_first()
+        out, self.record, self.plan = _core.scatter_reduce(
+            runtime, self.base, self.index, self.src, self.plan, None, keep or has_winners, self.options
+        )
+        if not has_winners or out is None:
+            return out, cast(Tensor, None)
+        return out, out.new_empty(out.shape, dtype=torch.int32) if self.record is None else self.record.view(out.shape)
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        out = self.base.new_empty(self.base.shape)
+        return out, torch.empty_like(out, dtype=torch.int32) if self.options.takes_first() else absent(out)
+
+    def _saves(self) -> bool:
+        return not self.options.passes_self() or self.src.requires_grad or internals.transforms_are_active()
+
+    def train(self, run: Callable[[], tuple[Tensor, Tensor]]) -> tuple[tuple[Tensor, Tensor], Derivative]:
+        if not internals.are_plain(self.base, self.index, self.src, self.plan):
+            return super().train(run)
+        # The record and the sort are no outputs of the operator, as no tracer could know their sizes.
+        out, winners = self.compute(runtime_for(self.family, self.base), self._saves())
+        output = out, absent(out) if winners is None else winners
+        return output, self.derivative(output)
+
+    def derivative(self, output: tuple[Tensor, Tensor]) -> Derivative:
+        (out, winners), options = output, self.options
+        index, reads = _index_to_save(self.index, options.dim), options.reads_values()
+        saved: Saved = ScatterSaved(
+            indices=index,
+            src=self.src if reads else None,
+            self=self.base if reads and options.include_self else None,
+            plan=self.plan,
+            record=winners.flatten() if is_present(winners) else self.record,
+            out=out if reads and options.reduce != "prod" else None,
+        )
+        saved = [] if not self._saves() else [index, self.plan] if options.is_plain_sum() else saved
+        backward = partial(_gradients, src_shape=tuple(self.src.shape), options=options)
+        return Derivative(saved, backward, partial(_tangent, options=options))
+
+    def over_batch(self) -> tuple[Tensor, Tensor]:
+        options = self.options._replace(dim=self.options.dim + 1)
+        return scatter_with_winners(self.base, self.index, self.src, None, options)
+
+
+def _write(
+    out: Tensor, in_place: bool, self: Tensor, index: Tensor, src: Tensor, plan: Tensor | None, options: ScatterOptions
+) -> None:
+    follows = needs_gradient(out, self, src)
+    if follows and not in_place:
+        raise RuntimeError(
+            f"{options.name}: out= does not support automatic differentiation, but an argument requires grad"
+        )
+    if out.dtype != self.dtype:
+        raise RuntimeError(f"{options.name}: out has dtype {out.dtype}, but must be {self.dtype}")
+    if not in_place and out.shape != self.shape:
+        out.resize_(self.shape)
+    if self.ndim == 0:
+        self, out = self[None], out[None]
+    if follows or not internals.are_plain(out, self, index, src, plan):
+        # A derivative may read `self`, and autograd refuses a bad update in copy_, before anything is written.
+        out.copy_(scatter(self.clone() if in_place and options.reads_values() else self, index, src, plan, options))
+        return
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{options.name}: Inplace update to inference tensor outside InferenceMode is not allowed")
+    _core.scatter_reduce(runtime_for("scatter", self), self, index, src, plan, out, False, options)
+    torch.autograd.graph.increment_version(out)
+
+
+def scatter_into(
+    out: Tensor, in_place: bool, self: Tensor, index: Tensor, src: Tensor, plan: Tensor | None, options: ScatterOptions
+) -> None:
+    if self.ndim > 0 and internals.are_plain(out, self, index, src, plan):
+        torch.ops.millpond.scatter_into.default(out, in_place, self, index, src, plan, *options)
+    else:  # A graph holds the operators that this is made of.
+        _write(out, in_place, self, index, src, plan, options)
+
+
+def own_copy(index: Tensor) -> Tensor:
+    return index.clone(memory_format=torch.contiguous_format)
+
+
+def sort(index: Tensor, size: int) -> Tensor | None:
+    if not internals.can_be_read(index) or (index.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    with internals.without_modes(), torch.inference_mode(False):  # It may serve training later.
+        return cast(Tensor, _core.scatter_plan(runtime_for("scatter", index), index, size))
+
+
+class _Spreading(Primitive[Tensor]):
+    """The arguments that a gather and a softmax share."""
+
+    family = "scatter"
+
+    def __init__(self, input: Tensor, index: Tensor, plan: Tensor | None, shape: Sequence[int], dim: int) -> None:
+        self.input, self.index, self.plan, self.shape, self.dim, self.inputs = input, index, plan, shape, dim, [input]
+
+    def _over_batch(self, itself: Callable[..., Tensor]) -> Tensor:
+        return itself(self.input, self.index, None, [self.input.shape[0], *self.shape], self.dim + 1)
+
+
+class Gather(_Spreading):
+    schema = f"gather(Tensor input, {_GATHER}) -> Tensor"
+
+    def compute(self, runtime: _core.Runtime) -> Tensor:
+        saved, options = ScatterSaved(self.index, plan=self.plan), ScatterOptions("gather", self.dim)
+        return cast(Tensor, _core.scatter_backward(runtime, self.input, saved, self.shape, False, options))
+
+    def fake(self) -> Tensor:
+        return self.input.new_empty(self.shape)
+
+    def derivative(self, output: Tensor) -> Derivative:
+        backward = partial(gather_backward, shape=tuple(self.input.shape), dim=self.dim)
+        saved = [_index_to_save(self.index, self.dim), self.plan]
+        return unary(saved, backward, partial(gather, shape=self.shape, dim=self.dim))
+
+    def over_batch(self) -> Tensor:
+        return self._over_batch(gather)
+
+
+def _softmax_slope(
+    vector: Tensor, output: Tensor, index: Tensor, plan: Tensor | None, shape: Sequence[int], dim: int
+) -> Tensor:
+    """The Jacobian is symmetric, so this serves both modes."""
+    wide = output.to(torch.promote_types(output.dtype, torch.float32))
+    weighted, plan = wide * vector, dense(plan)
+    totals = gather_backward(weighted, index, plan, shape, dim)
+    return (weighted - wide * gather(totals, index, plan, wide.shape, dim)).to(vector.dtype)
+
+
+class Softmax(_Spreading):
+    """The softmax of each group is the gradient of its logsumexp, so it takes the same two kernels."""
+
+    schema = f"scatter_softmax(Tensor src, {_GATHER}) -> Tensor"
+    is_in_adapter = False
+
+    def compute(self, runtime: _core.Runtime) -> Tensor:
+        if not isinstance(self.input, Tensor):  # An outline: its arguments are checked by its caller.
+            return self.input
+        ones = self.input.new_ones(()).expand(self.shape)
+        options = ScatterOptions("scatter_softmax", self.dim, "logsumexp", False)
+        _, record, self.plan = _core.scatter_reduce(
+            runtime, ones, self.index, self.input, self.plan, None, True, options
+        )
+        saved = ScatterSaved(self.index, src=self.input, plan=self.plan, record=record)
+        return cast(Tensor, _core.scatter_backward(runtime, ones, saved, self.input.shape, False, options))
+
+    def fake(self) -> Tensor:
+        return self.input.new_empty(self.input.shape)
+
+    def train(self, run: Callable[[], Tensor]) -> tuple[Tensor, Derivative]:
+        is_plain = internals.are_plain(self.input, self.index, self.plan)  # Then the backward pass reuses the sort.
+        return super().train(partial(self.compute, runtime_for(self.family, self.input)) if is_plain else run)
+
+    def derivative(self, output: Tensor) -> Derivative:
+        slope = partial(_softmax_slope, shape=self.shape, dim=self.dim)
+        return unary([output, _index_to_save(self.index, self.dim), self.plan], slope, slope)
+
+    def over_batch(self) -> Tensor:
+        return self._over_batch(softmax)
+
+
+def _scatter_backward(
+    grad: Tensor,
+    index: Tensor,
+    src: Tensor | None,
+    self: Tensor | None,
+    plan: Tensor | None,
+    record: Tensor | None,
+    out: Tensor | None,
+    src_shape: Sequence[int],
+    of_self: bool,
+    *options: Any,
+) -> Tensor:
+    saved = ScatterSaved(index, src, self, plan, record, out)
+    return _one_gradient(grad, saved, src_shape, of_self, ScatterOptions(*options))
+
+
+OPERATORS = (
+    *(ScatterReduce, Gather, Softmax),
+    Composite(f"gather_backward(Tensor grad, {_GATHER}) -> Tensor", gather_backward),
+    Composite(
+        "scatter_backward(Tensor grad, Tensor index, Tensor? src, Tensor? base, Tensor? plan, Tensor? record, "
+        f"Tensor? out, SymInt[] src_shape, bool of_self, {_OPTIONS}) -> Tensor",
+        _scatter_backward,
+    ),
+    Composite(
+        f"scatter_into(Tensor(a!) out, bool in_place, {_TENSORS}, {_OPTIONS}) -> ()",
+        lambda out, in_place, self, index, src, plan, *options: _write(
+            out, in_place, self, index, src, plan, ScatterOptions(*options)
+        ),
+    ),
+)

@@ -3,13 +3,13 @@ they work wherever the first real call may come from: inside the dispatcher, a b
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from millpond import _core
-from millpond._roi import options
+from millpond._options import RoiOptions, ScatterOptions, ScatterSaved
+from millpond._windows import Divisor, InputForm, Windows
 
 _Place = Callable[[Tensor], Tensor]
 
@@ -22,13 +22,13 @@ def _values(dtype: torch.dtype, *shape: int) -> Tensor:
 
 def _pool(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
     x = place(_values(dtype, 2, 7, 9, 3)).permute(0, 3, 1, 2)
-    windows = (2, "sliding", (3,), (2,), (1,), (), (), True)
-    largest, winners = _core.max_pool(runtime, x, None, "winners", True, windows)
-    mean = _core.avg_pool(runtime, x, False, None, True, windows)
+    windows = Windows(2, "sliding", kernel_size=[3], stride=[2], padding=[1], ceil_mode=True)
+    largest, winners = _core.max_pool(runtime, x, None, "winners", windows)
+    mean = _core.avg_pool(runtime, x, Divisor(False), windows)
     yield from (largest, mean)
     if dtype.is_floating_point:
-        yield _core.max_pool_backward(runtime, largest, winners, x.shape, True, windows)
-        yield _core.avg_pool_backward(runtime, largest, False, None, x.shape, False, windows)
+        yield _core.max_pool_backward(runtime, largest, winners, InputForm(x.shape, True), windows)
+        yield _core.avg_pool_backward(runtime, largest, Divisor(False), InputForm(x.shape), windows)
 
 
 def _roi(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -41,7 +41,7 @@ def _roi(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[
         )
     )
     for method in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"):
-        how = options(method, 1.0, 2)
+        how = RoiOptions(method, [1.0], 2)
         output, winners = _core.roi_forward(runtime, [x], boxes, (2, 2), method == "roi_pool", how)
         yield output
         yield from _core.roi_backward(runtime, output, boxes, winners, [x.shape], False, how)
@@ -51,14 +51,15 @@ def _scatter(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Itera
     base, src = place(_values(dtype, 6, 2)), place(_values(dtype, 2100, 2))
     index = place((torch.arange(2100, device="cpu") ** 2 % 7 % 5).view(-1, 1))
     for reduce in ("sum", "amax", "amin"):
-        how = ("self-test", 0, reduce, True, 1)
+        how = ScatterOptions("self-test", 0, reduce)
         out, record, plan = _core.scatter_reduce(runtime, base, index, src, None, None, True, how)
         yield out
         if dtype.is_floating_point:
-            yield _core.scatter_backward(runtime, base, index, src.shape, plan, (record, src, out, None), False, how)
+            saved = ScatterSaved(index, src, plan=plan, record=record, out=out)
+            yield _core.scatter_backward(runtime, base, saved, src.shape, False, how)
 
 
-_FAMILIES: dict[str, Any] = {"pool": _pool, "roi": _roi, "scatter": _scatter}
+_FAMILIES = {"pool": _pool, "roi": _roi, "scatter": _scatter}
 
 
 def find_fault(family: str, device: str, runtime: _core.Runtime, cpu: _core.Runtime) -> str | None:
