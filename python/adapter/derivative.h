@@ -168,14 +168,15 @@ class History {
   void save_result(const Tensor& result) const { derivative().saved.emplace_back(result, true, result.is_view()); }
 
   void made(const Tensor& output) const { torch::autograd::set_history(output, node_); }
-  void changed(const Tensor& self) const { torch::autograd::rebase_history(self, node_); }
 
-  // Once everything is saved.
-  static void announce([[maybe_unused]] const Tensor& output) {
+  // `announce` comes last, once everything is saved. Newer releases of torch have hooks for it.
 #if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
-    torch::autograd::fire_node_creation_hooks(output.grad_fn());
+  void changed(const Tensor& self) { attached_ = torch::autograd::rebase_history(self, node_); }
+  void announce() const { torch::autograd::fire_node_creation_hooks(attached_ ? attached_ : node_); }
+#else
+  void changed(const Tensor& self) { torch::autograd::rebase_history(self, node_); }
+  void announce() const {}
 #endif
-  }
 
  private:
   template <class Pointer>
@@ -191,6 +192,7 @@ class History {
   [[nodiscard]] Derivative& derivative() const { return static_cast<Derivative&>(*node_); }
 
   Derivative::Pointer node_;
+  Derivative::Pointer attached_;  // After an update of a view, the node that wraps ours.
 };
 
 // For an operator of one input and at most one saved tensor.
@@ -199,7 +201,7 @@ inline void record(const char* name, const Tensor& input, const Tensor& output, 
   history.add(std::move(step));
   history.made(output);
   if (saved.defined()) history.save(saved);
-  History::announce(output);
+  history.announce();
 }
 
 }  // namespace millpond::adapter

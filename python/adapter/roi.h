@@ -37,7 +37,7 @@ inline Crops crop(const Request& request, at::ArrayRef<Tensor> maps, const Tenso
     history.made(call.output());
     history.save(boxes);
     history.save(call.record);
-    History::announce(call.output());
+    history.announce();
   }
   return {call.output(), call.record};
 }

@@ -93,7 +93,7 @@ inline Tensor train(Scatter& scatter, bool in_place) {
   const bool saves = !self_passes || scatter.src.requires_grad();
   const bool reads_values = options.reduce > Reduce::kMean && !operators::takes_first(options.reduce);
 
-  const History history("MillpondScatterBackward", self, scatter.src);
+  History history("MillpondScatterBackward", self, scatter.src);
   history.add(self_passes ? Step{} : scatter.gradient_step(true));
   history.add(src_gathers ? gather_step(scatter.src.sizes(), options.dim) : scatter.gradient_step(false));
   if (saves) history.save(index_to_save(scatter.index, scatter.index_view, options.dim));
@@ -116,7 +116,7 @@ inline Tensor train(Scatter& scatter, bool in_place) {
     history.save(scatter.call.record);
     reads_values&& options.reduce != Reduce::kProd ? history.save_result(out) : history.save({});
   }
-  History::announce(out);
+  history.announce();
   return out;
 }
 
@@ -205,7 +205,7 @@ inline void gather(Request& request) {
     history.made(call.output());
     history.save(index_to_save(index, call.view(index), options.dim));
     history.save(plan);
-    History::announce(call.output());
+    history.announce();
   }
   request.reply(call.output());
 }
