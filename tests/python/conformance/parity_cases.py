@@ -1,9 +1,11 @@
 """Cases found by using millpond beside stock and torch_scatter."""
 
+import math
+
 import torch
 
-from conformance.inputs import BAD_ARGUMENT, noise, refuses
-from conformance.layers import agrees, grouped, near, windows
+from conformance.inputs import BAD_ARGUMENT, BAD_INDEX, noise, refuses
+from conformance.layers import agrees, compiled, grouped, near, windows
 from millpond import torch_scatter
 
 
@@ -99,3 +101,27 @@ def case_compile_torch_scatter_with_dynamic_shapes(api, device):
             lambda x: grouped(x.exp(), index, size, "amin") / grouped(x.exp(), index, size, "sum"),
             noise(device, edges, 3),
         )
+
+
+def case_segment_csr_refuses_pointers_out_of_range(api, device):
+    """A pointer beyond the end of src is refused."""
+    refuses(api, BAD_INDEX, torch_scatter.segment_csr, noise(device, 5, 2), torch.tensor([0, 2, 9], device=device))
+
+
+def case_scatter_std_of_equal_values(api, device):
+    """A group without spread has deviation 0 and gradient 0, as in torch.std."""
+    x = torch.tensor([[2.0], [2], [1], [3]], device=device, requires_grad=True)
+    deviation = torch_scatter.scatter_std(x, torch.tensor([0, 0, 1, 1], device=device), 0, None, 2)
+    near(deviation, [[0], [math.sqrt(2)]])
+    near(torch.autograd.grad(deviation.sum(), x)[0], [[0], [0], [-math.sqrt(0.5)], [math.sqrt(0.5)]])
+
+
+def case_torch_scatter_softmax_of_a_masked_group(api, device):
+    """As torch.softmax, it is NaN, and the same in every mode."""
+    x, index = (
+        torch.tensor([[-math.inf], [-math.inf], [0], [0]], device=device),
+        torch.tensor([0, 0, 1, 1], device=device),
+    )
+    softmax = torch_scatter.scatter_softmax
+    for op in (softmax, compiled(softmax)):
+        assert op(x, index, 0, 2).isnan().flatten().tolist() == [True, True, False, False]
