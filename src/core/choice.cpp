@@ -3,12 +3,30 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <set>
+
+#include "core/kernel_names.h"
 
 namespace millpond {
 namespace {
 
+std::set<std::string_view>& kernel_names() {
+  static std::set<std::string_view> names;
+  return names;
+}
+
+std::string kernel_in_environment() {
+  std::string kernel = environment("MILLPOND_KERNEL");
+  if (kernel.empty() || kernel_names().count(kernel) > 0) return kernel;
+  std::string names;
+  for (const std::string_view name : kernel_names()) names.append(" ").append(name);
+  std::fprintf(stderr, "millpond: MILLPOND_KERNEL is '%s', which is ignored. This build has:%s\n", kernel.c_str(),
+               names.c_str());
+  return "";
+}
+
 std::string& forced() {
-  static std::string kernel = environment("MILLPOND_KERNEL");
+  static std::string kernel = kernel_in_environment();
   return kernel;
 }
 
@@ -25,6 +43,8 @@ bool switch_is_on(const char* variable) {
   const std::string value = environment(variable);
   return !value.empty() && value != "0";
 }
+
+void add_kernel_name(const char* kernel) { kernel_names().insert(kernel); }
 
 std::string_view forced_kernel() { return forced(); }
 void force_kernel(std::string_view kernel) { forced() = kernel; }

@@ -6,10 +6,12 @@
 #include <random>
 #include <vector>
 
+#include "core/choice.h"
 #include "core/dtype.h"
 #include "millpond/pool.h"
 #include "millpond/roi.h"
 #include "millpond/scatter.h"
+#include "runtime/cpu/threads.h"
 
 namespace millpond {
 namespace {
@@ -148,6 +150,35 @@ TEST_F(Api, TheDivisionOfWorkDoesNotShow) {
   context.parallel_for = backwards;
   EXPECT_EQ(run_all(), on_own_threads);
   EXPECT_GT(*std::max_element(on_own_threads.begin(), on_own_threads.end()), 2) << "nothing was summed";
+}
+
+TEST_F(Api, TheKernelNamedIsTheOneThatRunsWithoutAWorkspace) {
+  Tensor<float> input = random_tensor<float>({1, 16, 40, 40}, 1);
+  Tensor<float> output({1, 16, 28, 28});
+  PoolWindows windows;
+  windows.kernel_size = {13};
+  windows.stride = {1};
+  ASSERT_TRUE(max_pool(context, input.view(), windows, output.view()).ok());
+  EXPECT_STREQ(last_kernel(), "separable");
+  context.workspace = nullptr;
+  const auto channels_last = [](TensorView view) { return view.strides = channels_last_strides(view.shape), view; };
+  ASSERT_TRUE(max_pool(context, channels_last(input.view()), windows, channels_last(output.view())).ok());
+  EXPECT_STREQ(last_kernel(), "direct");
+}
+
+TEST_F(Api, ACallersPoolIsAskedForNoMoreRangesThanThereMayBeThreads) {
+  static Long most_ranges = 0;
+  context.parallel_for = [](Long begin, Long end, Long grain, void (*body)(Long, Long, void*), void* state) {
+    most_ranges = std::max(most_ranges, ceil_div(end - begin, grain));
+    body(begin, end, state);
+  };
+  Tensor<float> input = random_tensor<float>({1, 1, 2048, 2048}, 1);
+  Tensor<float> output({1, 1, 2048, 2048});
+  PoolWindows windows;
+  windows.kernel_size = {1};
+  ASSERT_TRUE(lp_pool(context, input.view(), windows, 2, output.view()).ok());
+  EXPECT_LE(most_ranges, cpu::most_threads());
+  EXPECT_EQ(most_ranges > 0, cpu::most_threads() > 1);
 }
 
 }  // namespace

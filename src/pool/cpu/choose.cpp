@@ -1,5 +1,5 @@
 // Which pooling kernel runs on the CPU. First match wins.
-#include "core/choice.h"
+#include "core/kernel_names.h"
 #include "pool/cpu/planning.h"
 #include "pool/launches.h"
 #include "runtime/cpu/launcher.h"
@@ -69,6 +69,14 @@ constexpr Rule<Problem> kWindows[] = {
     kPortable,
 };
 
+// For a C++ caller who lends no workspace. These need less of it, and mostly none.
+constexpr Rule<Problem> kWindowsWithoutWorkspace[] = {
+    kWindows[0],
+    {"direct", direct_applies, always, run_direct, "vectors lie along the channels, and there is no workspace"},
+    {"staged", staged_applies, always, run_staged, "a tile turns planes into vectors, and there is no workspace"},
+    kPortable,
+};
+
 constexpr Rule<Problem> kMaxBackward[] = {
     {"disjoint", disjoint_applies, always, run_disjoint, "an input has one window, so nothing is summed"},
     {"direct", direct_applies, gathers_channels, run_direct, "vectors lie along the channels"},
@@ -79,6 +87,8 @@ constexpr Rule<Problem> kMaxBackward[] = {
 
 constexpr Rule<Problem> kOthers[] = {kPortable};
 
+const KernelNames kNames(kWindows, kWindowsWithoutWorkspace, kMaxBackward, kOthers);
+
 }  // namespace
 
 void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
@@ -87,6 +97,7 @@ void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
   const bool is_tuned =
       operation == Operation::kMax || operation == Operation::kAverage || operation == Operation::kAverageBackward;
   if (is_tuned && is_float(problem.dtype) && problem.params.placement != kFractional) {
+    if (!context.workspace) return choose_and_run(kWindowsWithoutWorkspace, context, problem);
     return choose_and_run(kWindows, context, problem);
   }
   choose_and_run(kOthers, context, problem);

@@ -139,7 +139,6 @@ bool strips_applies(const Problem& problem) {
 }
 
 void run_strips(const Context& context, const Problem& problem) {
-  if (!context.workspace) return run_direct(context, problem);
   // A strip has few enough taps for the hardware to follow each, but is long enough for hints to come in time.
   const auto longest = static_cast<int>(clamped<Long>(4096 / pixel_bytes(problem), 8, 64));
   run_blocks(context, StripsJob{problem, direct_blocks(problem), longest}, 2);
@@ -165,9 +164,6 @@ bool separable_applies(const Problem& given) {
 }
 
 void run_separable(const Context& context, const Problem& given) {
-  // For a caller who lends no workspace, the other kernels need less of it, and mostly none.
-  if (!context.workspace && direct_applies(given)) return run_direct(context, given);
-  if (!context.workspace && staged_applies(given)) return run_staged(context, given);
   const Problem problem = with_images_as_channels(given);
   const Five size = separable_block(problem).value_or(Five{});
   const Five read = read_for(problem, size);

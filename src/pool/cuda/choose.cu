@@ -1,5 +1,5 @@
 // Which pooling kernel runs on CUDA. First match wins.
-#include "core/choice.h"
+#include "core/kernel_names.h"
 #include "pool/cuda/kernels.cuh"
 #include "pool/cuda/layout.cuh"
 
@@ -92,6 +92,8 @@ constexpr Rule<Problem> kUnpool[] = {
 };
 
 constexpr Rule<Problem> kOthers[] = {kPortable};
+
+const KernelNames kNames(kForward, kBackward, kUnpool, kOthers);
 
 }  // namespace
 

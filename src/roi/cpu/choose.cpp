@@ -1,5 +1,5 @@
 // Which ROI kernel runs on the CPU. First match wins.
-#include "core/choice.h"
+#include "core/kernel_names.h"
 #include "roi/cpu/jobs.h"
 #include "roi/launches.h"
 #include "runtime/cpu/launcher.h"
@@ -33,6 +33,8 @@ constexpr Rule<Problem> kForward[] = {
 };
 
 constexpr Rule<Problem> kBackward[] = {kStaged, kStrided, kPortable};
+
+const KernelNames kNames(kForward, kBackward);
 
 }  // namespace
 

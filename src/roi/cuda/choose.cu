@@ -1,5 +1,5 @@
 // Which ROI kernel runs on CUDA. First match wins.
-#include "core/choice.h"
+#include "core/kernel_names.h"
 #include "roi/cuda/kernels.cuh"
 
 namespace millpond::roi {
@@ -35,6 +35,8 @@ constexpr Rule<Problem> kBackward[] = {
     {"planes", planes_applies, always, run_planes, "each output names its pixel"},
     kPortable,
 };
+
+const KernelNames kNames(kForward, kBackward);
 
 }  // namespace
 

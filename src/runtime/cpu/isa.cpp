@@ -1,5 +1,7 @@
 #include "runtime/cpu/isa.h"
 
+#include <cstdio>
+#include <optional>
 #include <string>
 
 #include "core/choice.h"
@@ -20,8 +22,23 @@ Isa detect() {
 #endif
 }
 
+std::optional<Isa> isa_named(std::string_view name) {
+  for (const Isa isa : {Isa::kBaseline, Isa::kAvx2, Isa::kAvx512}) {
+    if (name == name_of(isa)) return isa;
+  }
+  return std::nullopt;
+}
+
+std::string limit_in_environment() {
+  std::string name = environment("MILLPOND_ISA");
+  if (name.empty() || isa_named(name)) return name;
+  std::fprintf(stderr, "millpond: MILLPOND_ISA is '%s', which is ignored. There are: baseline avx2 avx512\n",
+               name.c_str());
+  return "";
+}
+
 std::string& limit() {
-  static std::string name = environment("MILLPOND_ISA");
+  static std::string name = limit_in_environment();
   return name;
 }
 
@@ -34,9 +51,7 @@ void limit_isa(std::string_view name) { limit() = name; }
 Isa best_isa() {
   static const Isa detected = detect();
   if (limit().empty()) return detected;
-  for (const Isa isa : {Isa::kBaseline, Isa::kAvx2, Isa::kAvx512}) {
-    if (limit() == name_of(isa)) return lesser(isa, detected);
-  }
+  if (const std::optional<Isa> isa = isa_named(limit())) return lesser(*isa, detected);
   fail(StatusCode::kInvalidArgument, "MILLPOND_ISA is '", limit(), "', but must be baseline, avx2 or avx512");
 }
 

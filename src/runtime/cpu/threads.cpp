@@ -89,7 +89,7 @@ int most_threads() {
 
 void default_parallel_for(std::int64_t begin, std::int64_t end, std::int64_t grain,
                           void (*body)(std::int64_t, std::int64_t, void*), void* state) {
-  const auto parts = clamped<std::int64_t>((end - begin) / grain, 1, most_threads());
+  const auto parts = clamped<std::int64_t>(ceil_div(end - begin, grain), 1, most_threads());
   if (parts == 1) return body(begin, end, state);
   pool().run({begin, end, ceil_div(end - begin, parts), body, state});
 }

@@ -16,6 +16,7 @@ void default_parallel_for(std::int64_t begin, std::int64_t end, std::int64_t gra
 // Calls `body(begin, end)`, which must not throw, on ranges that cover [0, count).
 template <class Body>
 void parallel_for(const Context& context, Long count, Long grain, Body body) {
+  grain = greater(grain, ceil_div<Long>(count, most_threads()));  // So that the caller's pool is capped too.
   if (count <= grain) return body(Long{0}, count);
   const ParallelFor threads = context.parallel_for != nullptr ? context.parallel_for : default_parallel_for;
   threads(

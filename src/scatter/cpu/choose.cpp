@@ -1,5 +1,5 @@
 // Which scatter kernel runs on the CPU. First match wins.
-#include "core/choice.h"
+#include "core/kernel_names.h"
 #include "scatter/cpu/jobs.h"
 #include "scatter/launches.h"
 
@@ -35,6 +35,8 @@ constexpr Rule<Problem> kPlan[] = {
 };
 
 constexpr Rule<Problem> kOthers[] = {kPortable};
+
+const KernelNames kNames(kReduce, kSrcGradient, kPlan, kOthers);
 
 }  // namespace
 

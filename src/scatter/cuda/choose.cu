@@ -1,5 +1,5 @@
 // Which scatter kernel runs on CUDA. First match wins.
-#include "core/choice.h"
+#include "core/kernel_names.h"
 #include "scatter/cuda/kernels.cuh"
 
 namespace millpond::scatter {
@@ -64,6 +64,8 @@ constexpr Rule<Problem> kSrcGradient[] = {
 };
 
 constexpr Rule<Problem> kOthers[] = {kPortable};
+
+const KernelNames kNames(kReduce, kSrcGradient, kOthers);
 
 }  // namespace
 
