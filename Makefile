@@ -14,12 +14,16 @@ sources = $(shell find include src python/adapter python/binding python/operator
 
 .PHONY: build demo test test-metal test-full test-sanitize fuzz records bench bench-check lint format
 
-# CMake would otherwise keep the headers of the last Python that it saw.
-build:
-	@$(call with,build) cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -U '*Python*' -U nanobind_DIR -U 'NB_*' \
-		-DMILLPOND_PYTHON=ON -DMILLPOND_TESTS=ON -DPython_EXECUTABLE="$$python" && cmake --build $(BUILD) -j $(JOBS)
+# $(call compile,folder,options). CMake would otherwise keep the headers of the last Python that it saw.
+compile = $(call with,build) cmake -S . -B $(1) -G Ninja --log-level=WARNING -U '*Python*' -U nanobind_DIR -U 'NB_*' \
+	-DMILLPOND_PYTHON=ON -DPython_EXECUTABLE="$$python" $(2) && cmake --build $(1) -j $(JOBS)
+has_gpu = $(shell nvidia-smi -L 2>/dev/null)
 
-demo: build
+build:
+	@$(call compile,$(BUILD),-DMILLPOND_TESTS=ON)
+
+demo:
+	@$(if $(has_gpu),$(call compile,$(BUILD)),$(call compile,build/demo,-DMILLPOND_CUDA=OFF))
 	@$(call with,build) "$$python" examples/demo.py
 
 test: build

@@ -33,5 +33,7 @@ if(SKBUILD)
   install(DIRECTORY include/millpond python/adapter DESTINATION millpond/_adapter_source)
   install(FILES python/operators/operators.h DESTINATION millpond/_adapter_source/operators)
 else()
-  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/millpond)
+  # Always, as another build folder may have put its own there since.
+  add_custom_target(place_core ALL ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:_core> ${PROJECT_SOURCE_DIR}/python/millpond
+    DEPENDS _core)
 endif()

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import itertools
-import re
 import statistics
 import time
 from collections.abc import Callable
@@ -13,7 +12,6 @@ from typing import Any
 import torch
 import torchvision
 from torch import Tensor, nn
-from torch.profiler import ProfilerActivity, profile
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from tqdm import tqdm
 
@@ -22,10 +20,6 @@ import millpond
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 ON_CUDA = DEVICE == "cuda"
 STEPS = 8 if ON_CUDA else 3
-# How the profiler names these operators and their gradients, in stock and in millpond.
-OUR_OPERATORS = re.compile(
-    r"^(aten|torchvision)::_?(\w*(max|avg)_pool|roi_|scatter|index_add)|^\w*(Pool|Roi|ROI|Scatter|IndexAdd)"
-)
 
 
 @dataclasses.dataclass
@@ -93,75 +87,66 @@ def graph_sage() -> Task:
     return Task(GraphSage([128, 128, 128, 40]).to(DEVICE), inputs, torch.randint(40, (nodes,), device=DEVICE))
 
 
-@dataclasses.dataclass
-class Run:
-    step_ms: float
-    operators_ms: float
-    first_output: Tensor
-    weights: Tensor
+class Trainer:
+    """One run of training, from the task's first weights."""
+
+    def __init__(self, task: Task, enabled: bool) -> None:
+        self.task, self.enabled, self.model = task, enabled, copy.deepcopy(task.model)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+        self.outputs: list[Tensor] = []
+        self.milliseconds: list[float] = []
+
+    def step(self) -> None:
+        with millpond.enable() if self.enabled else contextlib.nullcontext():
+            began = time.perf_counter()
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=self.task.autocast):
+                output = self.model(*self.task.inputs)
+            self.optimizer.zero_grad()
+            nn.functional.cross_entropy(output.float(), self.task.labels).backward()
+            self.optimizer.step()
+            if DEVICE != "cpu":
+                torch.accelerator.synchronize()
+            self.milliseconds.append((time.perf_counter() - began) * 1e3)
+        self.outputs.append(output.detach().float())
 
 
-def time_in_our_operators(step: Callable[[], object]) -> float:
-    with profile(activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * ON_CUDA, acc_events=True) as profiler:
-        step()
+class Side:
+    """Two runs on stock or on millpond, to see whether they end with the same bits."""
 
-    def total(event: Any) -> float:
-        if OUR_OPERATORS.search(event.name):
-            return float(event.device_time_total if ON_CUDA else event.cpu_time_total)
-        return sum(map(total, event.cpu_children))
+    def __init__(self, task: Task, enabled: bool) -> None:
+        self.first, self.second = Trainer(task, enabled), Trainer(task, enabled)
 
-    return sum(total(event) for event in profiler.events() or () if event.cpu_parent is None) / 1e3
+    def step_ms(self) -> float:
+        return statistics.median(self.first.milliseconds[1:] + self.second.milliseconds[1:])
 
-
-def train(task: Task, progress: Any) -> Run:
-    model = copy.deepcopy(task.model)
-    optimizer, outputs, times = torch.optim.SGD(model.parameters(), lr=0.01), [], []
-
-    def step() -> None:
-        began = time.perf_counter()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=task.autocast):
-            output = model(*task.inputs)
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(output.float(), task.labels).backward()
-        optimizer.step()
-        outputs.append(output.detach().float())
-        if DEVICE != "cpu":
-            torch.accelerator.synchronize()
-        times.append((time.perf_counter() - began) * 1e3)
-        progress.update()
-
-    for _ in range(STEPS - 1):
-        step()
-    operators_ms = time_in_our_operators(step)
-    weights = torch.cat([each.detach().flatten() for each in model.parameters()])
-    return Run(statistics.median(times[1:-1]), operators_ms, outputs[0], weights)
+    def repeats(self) -> str:
+        return "yes" if all(map(torch.equal, self.first.model.parameters(), self.second.model.parameters())) else "no"
 
 
-def compare(name: str, task: Task, progress: Any) -> str:
-    runs = []
-    for enabled in (False, False, True, True):
-        with millpond.enable() if enabled else contextlib.nullcontext():
-            runs.append(train(task, progress))
-    stock, ours = runs[1], runs[3]
-    repeats = ["yes" if torch.equal(runs[at].weights, runs[at + 1].weights) else "no" for at in (0, 2)]
+def compare(name: str, task: Task, advance: Callable[[], object]) -> str:
+    stock, ours = Side(task, False), Side(task, True)
+    for _ in range(STEPS):
+        for trainer in (stock.first, ours.first, stock.second, ours.second):  # In turns, so that noise hits both.
+            trainer.step()
+            advance()
+    difference = (stock.first.outputs[0] - ours.first.outputs[0]).abs().max().item()
     return (
-        f"{name:12}{stock.step_ms:8.1f}{ours.step_ms:9.1f}{stock.step_ms / ours.step_ms:7.2f}x"
-        f"{stock.operators_ms:10.1f}{ours.operators_ms:9.1f}{stock.operators_ms / ours.operators_ms:7.2f}x"
-        f"{(stock.first_output - ours.first_output).abs().max().item():13.1e}{repeats[0]:>9}{repeats[1]:>9}"
+        f"{name:12}{stock.step_ms():8.1f}{ours.step_ms():9.1f}{stock.step_ms() / ours.step_ms():7.2f}x"
+        f"{difference:13.1e}{stock.repeats():>9}{ours.repeats():>9}"
     )
 
 
 def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.deterministic = True  # Convolutions are not ours, and must repeat too.
+    with millpond.enable():  # Compiles the adapter if this is the first time, before the progress bar starts.
+        pass
     tasks = {"GoogLeNet": googlenet, "Box head": box_head, "GraphSAGE": graph_sage}
     with tqdm(total=len(tasks) * 4 * STEPS, unit="step", leave=False, mininterval=1) as progress:
-        lines = [compare(name, make(), progress) for name, make in tasks.items()]
+        lines = [compare(name, make(), progress.update) for name, make in tasks.items()]
     print(f"{torch.cuda.get_device_name() if ON_CUDA else DEVICE}, torch {torch.__version__}")
-    print(f"{'':12}{'training step, ms':^25}{'in our operators, ms':^29}{'largest':>11}{'two runs, same bits':>21}")
-    print(
-        f"{'':12}{'stock':>8}{'millpond':>9}{'gain':>8}{'stock':>10}{'millpond':>9}{'gain':>8}{'difference':>13}{'stock':>9}{'millpond':>9}"
-    )
+    print(f"{'':12}{'training step, ms':^25}{'largest':>13}{'two runs, same bits':>21}")
+    print(f"{'':12}{'stock':>8}{'millpond':>9}{'gain':>8}{'difference':>13}{'stock':>9}{'millpond':>9}")
     print(*lines, sep="\n")
 
 

@@ -1,6 +1,7 @@
 """Prints the Python that `make` should use, after installing what a target needs and it lacks.
 
-That is the active Python if it has torch, and otherwise one in .venv. With nothing missing, no network is needed.
+That is the active Python if it has all of that, and otherwise one in .venv: no other environment is ever changed. With
+nothing missing, no network is needed.
 """
 
 import importlib.util
@@ -8,9 +9,10 @@ import pathlib
 import shutil
 import subprocess
 import sys
+import sysconfig
 import venv
 
-ROOT = pathlib.Path(__file__).resolve().parents[1]
+OWN = pathlib.Path(__file__).resolve().parents[1] / ".venv"
 # Module name to requirement.
 BUILD = {
     "torch": "torch>=2.10",
@@ -35,6 +37,7 @@ NEEDS = {
         "skimage": "scikit-image",
         "torch_geometric": "torch-geometric",
         "jax": "jax",
+        "onnxscript": "onnxscript",
         "build": "build",
     },
     "lint": BUILD | {"ruff": "ruff", "mypy": "mypy", "matplotlib": "matplotlib"},
@@ -43,18 +46,26 @@ PROGRAMS = {"cmake": "cmake>=3.24", "ninja": "ninja"}
 
 
 def main(target: str) -> None:
-    own = ROOT / ".venv"
-    if importlib.util.find_spec("torch") is None and pathlib.Path(sys.prefix) != own:
-        if not (own / "bin" / "python").exists():
-            venv.create(own, with_pip=True)
-        sys.exit(subprocess.run([own / "bin" / "python", __file__, target], check=False).returncode)
     missing = [requirement for module, requirement in NEEDS[target].items() if not is_installed(module)]
     missing += [
         requirement for name, requirement in PROGRAMS.items() if not shutil.which(name) and not is_installed(name)
     ]
+    if missing and pathlib.Path(sys.prefix) != OWN:
+        if not (OWN / "bin" / "python").exists():
+            create_own()
+        sys.exit(subprocess.run([OWN / "bin" / "python", __file__, target], check=False).returncode)
     if missing:
         subprocess.run([sys.executable, "-m", "pip", "install", *missing], stdout=sys.stderr, check=True)
     print(sys.executable)
+
+
+def create_own() -> None:
+    """It sees the active environment's packages if torch is among them, so that the user's own torch is used."""
+    venv.create(OWN, with_pip=True)
+    if is_installed("torch"):
+        packages = sysconfig.get_path("purelib", vars={"base": str(OWN)})
+        theirs = [folder for folder in sys.path if pathlib.Path(folder).name in ("site-packages", "dist-packages")]
+        pathlib.Path(packages, "active-environment.pth").write_text("\n".join(theirs))
 
 
 def is_installed(module: str) -> bool:

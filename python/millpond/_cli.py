@@ -21,7 +21,7 @@ def _run(args: argparse.Namespace) -> int:
     sys.argv = [args.script, *args.arguments]
     sys.path.insert(0, str(pathlib.Path(args.script).resolve().parent))
     millpond.enable()
-    replay = importlib.import_module("millpond._torch.replay") if args.compare else None
+    replay = importlib.import_module("millpond._torch.replay").Replay() if args.compare else None
     try:
         with replay.recording() if replay else contextlib.nullcontext():
             runpy.run_path(args.script, run_name="__main__")

@@ -3,9 +3,11 @@
 import json
 import pathlib
 import re
+import runpy
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -39,6 +41,48 @@ def test_run_counts_and_compares(tmp_path):
     report = python("-m", "millpond", "run", "--compare", script, 3).stderr
     assert re.search(r"max_pool2d +3 +0\n", report)
     assert re.search(r" 3 .* 0\.0e\+00  aten.max_pool2d.default\(float32\[2, 3, 8, 8\]", report)
+
+
+def test_compare_covers_every_call_and_names_what_stayed_with_stock(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("""
+import torch, torchvision, torch.nn.functional as F
+x = torch.randn(1, 3, 8, 8, requires_grad=True)
+F.interpolate(F.lp_pool2d(x, 2, 2), scale_factor=2, mode="bilinear").sum().backward()
+pyramid = torchvision.ops.MultiScaleRoIAlign(["0", "1"], 2, 2)
+pyramid({"0": x, "1": x[..., :4, :4]}, [x.new_tensor([[0, 0, 9, 9]])], [(16, 16)])
+torchvision.ops.roi_pool(torch.full((1, 1, 2, 2), torch.nan), torch.tensor([[0.0, 0, 0, 1, 1]]), 1)
+try:
+    torch.zeros(2).index_add(0, torch.tensor([0]), torch.ones(3))
+except (RuntimeError, IndexError):
+    pass
+""")
+    report = python("-m", "millpond", "run", "--compare", script).stderr
+    assert re.search(r"% +\d\.\de-0[67]  lp_pool2d\(", report) and re.search(r"%.*  multiscale_roi_align\(", report)
+    assert re.search(r"% +nan  torchvision.roi_pool", report)  # Stock skips NaN, and we do not.
+    assert re.search(r"millpond refuses  aten.index_add", report)
+    assert re.search(r"makes it \d+\.\d\d times as fast", report)
+    assert re.search(r" 1  upsample_bilinear2d_backward\n", report)
+
+
+@pytest.mark.parametrize(("variable", "named"), [("MILLPOND_KERNEL", "separable"), ("MILLPOND_ISA", "avx2")])
+def test_a_mistyped_variable_warns_once_with_the_names_that_exist(monkeypatch, variable, named):
+    program = "import millpond, numpy\nfor _ in range(2): millpond.max_pool2d(numpy.ones((8, 4, 4)), 2)"
+    monkeypatch.setenv(variable, "typo")
+    (warning,) = python("-c", program).stderr.splitlines()
+    assert f"{variable} is 'typo', which is ignored" in warning and named in warning
+    monkeypatch.setenv(variable, named)
+    assert python("-c", program).stderr == ""
+
+
+def test_make_never_installs_into_an_environment_that_it_did_not_make(tmp_path, monkeypatch):
+    environment = runpy.run_path(ROOT / "scripts" / "environment.py")["main"].__globals__
+    monkeypatch.setitem(environment, "OWN", tmp_path / "own")
+    monkeypatch.setitem(environment, "NEEDS", {"demo": {"absent": "a-package", "torch": "torch"}})
+    with mock.patch("subprocess.run") as run, mock.patch("venv.EnvBuilder._setup_pip"), pytest.raises(SystemExit):
+        environment["main"]("demo")
+    assert [call.args[0][0] for call in run.call_args_list] == [tmp_path / "own" / "bin" / "python"]
+    subprocess.run([tmp_path / "own" / "bin" / "python", "-c", "import numpy"], check=True)
 
 
 def test_bench_writes_its_rows_and_chart(tmp_path):

@@ -52,7 +52,7 @@ class _Installation:
     def _register(self) -> None:
         self._libraries.append(torch.library.Library(self._kernels[0].slot.operator.partition("::")[0], "IMPL"))
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+            warnings.filterwarnings("ignore", message=internals.OVERRIDE_WARNING)
             for kernel in self._kernels:
                 name = kernel.slot.operator.partition("::")[2]
                 self._libraries[-1].impl(name, kernel, kernel.slot.key, with_keyset=True, allow_override=True)

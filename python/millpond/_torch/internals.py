@@ -20,6 +20,7 @@ try:
     from torch._subclasses.functional_tensor import FunctionalTensor as _FunctionalTensor
     from torch.autograd.function import _SingleLevelFunction
     from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+    from torch.utils._pytree import tree_leaves as tree_leaves
     from torch.utils._pytree import tree_map_only as tree_map_only
 
     _Key, _KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
@@ -144,6 +145,8 @@ def differentiating(reverse: bool, forward: bool) -> Iterator[None]:
     with torch.set_grad_enabled(reverse), set_forward_mode_enabled(forward):
         yield
 
+
+OVERRIDE_WARNING = "(?s).*Overriding a previously registered kernel"
 
 # torchvision's functions that have no operator, as (module, name).
 PYRAMID_FUNCTION = ("torchvision.ops.poolers", "_multiscale_roi_align")

@@ -2,13 +2,14 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from millpond import _core, _counts, _pool
+from millpond import _core, _pool
 from millpond._torch import internals, routing, runtime
 from millpond._torch.primitive import shown_to_modes
 from millpond._torch.pyramid import pyramid_roi_align
@@ -44,8 +45,16 @@ class Patch:
             setattr(module, self._name, self._original)
 
 
+def _by_name(name: str, module: str, function: str, args: Sequence[object]) -> routing.Served:
+    return routing.Served(name, lambda *given: getattr(sys.modules[module], function)(*given), args, {})
+
+
 def _serve(
-    family: str, name: str, tensors: Sequence[object], ours: Callable[[], Tensor], stock: Callable[[], Tensor]
+    family: str,
+    call: routing.Served,
+    tensors: Sequence[object],
+    ours: Callable[[], Tensor],
+    stock: Callable[[], Tensor],
 ) -> Tensor:
     """Graphs and transforms see the original, whose operators then reach millpond as usual."""
     if torch.compiler.is_compiling() or torch.overrides.has_torch_function(tensors):
@@ -56,7 +65,7 @@ def _serve(
     is_plain = internals.are_plain(*floats)
     if not is_plain and not internals.may_be_recomputed_unwatched(*floats):
         return stock()
-    _counts.general.served[name] += 1
+    routing.count_served(call.name, call)
     return ours() if is_plain else shown_to_modes(stock, ours)
 
 
@@ -71,7 +80,8 @@ def _lp_pool(
 ) -> Tensor:
     args = input, norm_type, kernel_size, stride, ceil_mode
     tensors = [input, norm_type] if isinstance(norm_type, Tensor) else [input]
-    return _serve("pool", name, tensors, lambda: getattr(_pool, name)(*args), lambda: original(*args))
+    call = _by_name(name, "torch.nn.functional", name, args)
+    return _serve("pool", call, tensors, lambda: getattr(_pool, name)(*args), lambda: original(*args))
 
 
 class _LevelMapper(Protocol):
@@ -92,7 +102,8 @@ def _pyramid(
     mapper: _LevelMapper | None,
 ) -> Tensor:
     maps = x_filtered
-    stock = functools.partial(original, maps, boxes, output_size, sampling_ratio, scales, mapper)
+    args = maps, boxes, output_size, sampling_ratio, scales, mapper
+    stock = functools.partial(original, *args)
     if mapper is None or scales is None or mapper.eps != 1e-6 or sampling_ratio > _core.MAX_SAMPLING_RATIO:
         return stock()
     has_all_levels = len(maps) == mapper.k_max - mapper.k_min + 1 <= _core.MAX_PYRAMID_LEVELS
@@ -101,7 +112,9 @@ def _pyramid(
     ours = functools.partial(
         pyramid_roi_align, maps, boxes, output_size, sampling_ratio, scales, mapper.s0, mapper.lvl0
     )
-    return _serve("roi", "multiscale_roi_align", [*maps, *boxes], ours, stock)
+    return _serve(
+        "roi", _by_name("multiscale_roi_align", *internals.PYRAMID_FUNCTION, args), [*maps, *boxes], ours, stock
+    )
 
 
 def _deterministic_roi_align(original: Callable[..., Tensor], input: Tensor, *args: object) -> Tensor:

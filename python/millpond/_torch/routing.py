@@ -25,13 +25,24 @@ enabled: frozenset[str] = frozenset()
 
 
 class Served(NamedTuple):
-    operator: internals.Operator
+    name: str
+    operator: Callable[..., object]  # Runs on stock or on millpond, whichever is switched on.
     args: Sequence[object]
     kwargs: Mapping[str, object]
 
 
 # Each is told of every call that is served.
 observers: list[Callable[[Served], None]] = []
+
+
+def always(*_: Tensor) -> bool:
+    return True
+
+
+def count_served(name: str, call: Served) -> None:
+    _counts.general.served[name] += 1
+    for observer in observers:
+        observer(call)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +52,8 @@ class Route:
     takes: Callable[..., bool] | None = None  # Of the same arguments; the rest goes to stock.
     differentiable: bool = True  # False leaves the Autograd key to stock.
     stock_lacks_tangent: Callable[..., bool] | None = None  # Of the same arguments: whether stock's would be 0.
-    compiled: bool = False  # Whether torch.compile should keep millpond's operator rather than generate its own.
+    # Of its tensors: whether torch.compile should keep our operator, at the cost of the fusion around it.
+    compiled: Callable[..., bool] | None = None
     widens_boxes: bool = False  # Whether that is all that autocast has to do for our kernels.
 
     def slots(self, device_key: str) -> Iterator[Slot]:
@@ -69,7 +81,7 @@ class Kernel:
         on_stock = functools.partial(self._on_stock, keys, args, kwargs)
         if self.family not in enabled:
             return on_stock()
-        call = Served(self._operator, args, kwargs)
+        call = Served(str(self._operator), self._operator, args, kwargs)
         if self.slot.key.startswith("Autocast"):
             return self._on_autocast(call, on_stock)
         if self.slot.key.startswith("Autograd"):
@@ -110,9 +122,7 @@ class Kernel:
         return True
 
     def _serve(self, call: Served) -> object:
-        _counts.general.served[self._name] += 1
-        for observer in observers:
-            observer(call)
+        count_served(self._name, call)
         return self.route.serve(*call.args, **call.kwargs)
 
     def _on_autograd(self, keys: internals.KeySet, call: Served, on_stock: Callable[[], object]) -> object:
@@ -133,7 +143,8 @@ class Kernel:
     def _needs_our_derivative(self, call: Served, tensors: Sequence[Tensor]) -> bool:
         if self.route.stock_lacks_tangent is not None and internals.forward_mode_is_active():
             return self.route.stock_lacks_tangent(*call.args, **call.kwargs)
-        return self.route.compiled and internals.is_compiler_tracing(*tensors)
+        compiled = self.route.compiled
+        return compiled is not None and internals.is_compiler_tracing(*tensors) and compiled(*tensors)
 
     def _on_autocast(self, call: Served, on_stock: Callable[[], object]) -> object:
         """torchvision's autocast copies the map to float32 and rounds the result. Our kernels do both as they go."""
