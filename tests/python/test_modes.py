@@ -163,6 +163,15 @@ def test_a_graph_compiled_on_stock_first_does_not_hide_our_scatter():
     assert ["millpond" in graph for graph in graphs] == [False, True, False]
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_compiled_graph_keeps_our_max_pool_only_for_its_gradient(trains):
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(str(graph.graph)) or graph)
+    with millpond.enable():
+        torch.compile(bound("max_pool2d", STOCK), backend=backend)(sample().requires_grad_(trains))
+    assert ("millpond.max_pool" in graphs[0]) == trains
+
+
 class Calling(torch.nn.Module):
     def __init__(self, function):
         super().__init__()

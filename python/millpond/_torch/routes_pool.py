@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from millpond._torch import internals, pool
+from millpond._torch.primitive import needs_gradient
 from millpond._torch.routing import Route, writing_to
 from millpond._windows import Divisor, Windows
 
@@ -76,7 +77,10 @@ def _max_routes(rank: int) -> Iterator[Route]:
     def unpool(x: Tensor, indices: Tensor, output_size: _Ints, *_: _Ints) -> Tensor:
         return pool.max_unpool(x, indices, output_size)
 
-    yield Route(f"aten::max_pool{rank}d", lambda x, *windows: pool.max_pool(x, None, sliding(*windows)))
+    # Inductor fuses the forward pass of small windows well, but its gradient is slow: see docs/benchmarks.md.
+    yield Route(
+        f"aten::max_pool{rank}d", lambda x, *windows: pool.max_pool(x, None, sliding(*windows)), compiled=needs_gradient
+    )
     if rank == 1:
         yield Route("aten::max_pool1d_with_indices", with_indices)
         yield Route("aten::adaptive_max_pool1d", adaptive)

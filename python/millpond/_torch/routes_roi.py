@@ -9,7 +9,7 @@ from torch import Tensor
 from millpond import _core
 from millpond._options import RoiOptions
 from millpond._torch.roi import roi_backward, roi_forward, roi_pool
-from millpond._torch.routing import Route
+from millpond._torch.routing import Route, always
 
 
 def _roi_align(x: Tensor, boxes: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool) -> Tensor:
@@ -70,7 +70,7 @@ def _takes_ps_roi_align_backward(*args: int) -> bool:
     return ratio <= _core.MAX_SAMPLING_RATIO
 
 
-_forward = partial(Route, takes=_takes, compiled=True, widens_boxes=True)
+_forward = partial(Route, takes=_takes, compiled=always, widens_boxes=True)
 _backward = partial(Route, differentiable=False)
 
 ROUTES = [

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from millpond._options import ScatterOptions
 from millpond._scatter import by_element, by_slice, reducing, summing
-from millpond._torch.routing import Route
+from millpond._torch.routing import Route, always
 
 
 def _overloads(
@@ -32,7 +32,7 @@ def _overloads(
         return not any(isinstance(value, complex) for value in (*args, *kwargs.values()))
 
     suffix = f".{overload}" if overload else ""
-    differentiable = partial(Route, takes=is_real, stock_lacks_tangent=is_product, compiled=True)
+    differentiable = partial(Route, takes=is_real, stock_lacks_tangent=is_product, compiled=always)
     yield differentiable(f"aten::{name}{suffix}", serve)
     yield differentiable(f"aten::{name}_{suffix}", serve_in_place)
     yield Route(f"aten::{name}{suffix}{'_' if overload else '.'}out", serve, is_real, differentiable=False)
