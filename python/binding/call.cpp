@@ -25,6 +25,22 @@ const DLPackExchangeAPI* exchange_of(nb::handle array) {
   return usable ? table : nullptr;
 }
 
+// By DLPack's rule, a library from before version 1 answers the keyword with a TypeError.
+nb::object capsule_of(nb::handle array) {
+  try {
+    return array.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+  }
+  return array.attr("__dlpack__")();
+}
+
+// Pinned memory is still the CPU's, and managed memory is a GPU's.
+int device_type_of(const DLTensor& tensor) {
+  const DLDeviceType type = tensor.device.device_type;
+  return type == kDLCUDAHost ? kDLCPU : type == kDLCUDAManaged ? kDLCUDA : type;
+}
+
 const DLTensor& tensor_in(nb::handle capsule) {
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
     return static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor;
@@ -93,8 +109,11 @@ void Call::check_rank(const char* name, std::size_t rank) const {
 }
 
 void Call::reject_dtype(const char* name, const std::string& dtype) const {
-  reject(PyExc_NotImplementedError, std::string(name) + " has dtype " + dtype +
-                                        ", but must be bool, uint8, a signed integer or a 16- to 64-bit float");
+  const std::string_view argument = name;
+  const char* wanted = argument == "index"     ? "int32 or int64"
+                       : argument == "indices" ? "int64"
+                                               : "bool, uint8, a signed integer or a 16- to 64-bit float";
+  reject(PyExc_NotImplementedError, std::string(name) + " has dtype " + dtype + ", but must be " + wanted);
 }
 
 // Far enough apart that no two tensors seem to overlap.
@@ -149,13 +168,12 @@ TensorView Call::view(const char* name, nb::handle array) {
   if (exchange != nullptr) {
     if (exchange->dltensor_from_py_object_no_sync(array.ptr(), &tensor) != 0) throw nb::python_error();
   } else if (nb::hasattr(array, "__dlpack__")) {
-    tensor = tensor_in(kept_.emplace_back(array.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0))));
+    tensor = tensor_in(kept_.emplace_back(capsule_of(array)));
   } else {
     reject(PyExc_TypeError, std::string(name) + " is a " + nb::inst_name(array).c_str() + ", but must be a tensor");
   }
 
-  // Pinned memory is still the CPU's.
-  const int device_type = tensor.device.device_type == kDLCUDAHost ? kDLCPU : tensor.device.device_type;
+  const int device_type = device_type_of(tensor);
   const int device_index = device_type == kDLCPU ? 0 : tensor.device.device_id;
   if (first_name_ == nullptr) {
     first_name_ = name;

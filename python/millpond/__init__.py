@@ -3,6 +3,7 @@
 `millpond.enable()` routes PyTorch's and torchvision's operators here. The functions can also be called directly.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from millpond._errors import check_errors
@@ -43,9 +44,12 @@ from millpond._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from millpond._torch.pyramid import MultiScaleRoIAlign
+    from millpond._torch.roi_modules import RoIAlign, RoIAlignRotated
 
 __all__ = [
     "MultiScaleRoIAlign",
+    "RoIAlign",
+    "RoIAlignRotated",
     "ScatterPlan",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
@@ -93,9 +97,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # A torch.nn.Module, so it cannot exist until torch is wanted.
-    if name == "MultiScaleRoIAlign":
-        from millpond._torch.pyramid import MultiScaleRoIAlign
-
-        return MultiScaleRoIAlign
+    # Each is a torch.nn.Module, so it cannot exist until torch is wanted.
+    homes = {"MultiScaleRoIAlign": "pyramid", "RoIAlign": "roi_modules", "RoIAlignRotated": "roi_modules"}
+    if name in homes:
+        return getattr(importlib.import_module(f"millpond._torch.{homes[name]}"), name)
     raise AttributeError(f"module 'millpond' has no attribute {name!r}")

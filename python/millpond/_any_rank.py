@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from millpond._frameworks import operators_for
 from millpond._options import Array
-from millpond._windows import Divisor, Ints, Windows, integers, per_axis
+from millpond._windows import Divisor, Ints, Windows, flag, integers, per_axis
 
 
 def largest(input: Array, windows: Windows, return_indices: bool = False, samples: Array = None) -> Array:
@@ -55,6 +55,7 @@ def fractional(
 ) -> Array:
     name = f"fractional_max_pool{rank}d"
     _check_rank(name, input, rank)
+    return_indices = flag(name, "return_indices", return_indices)
     if output_size is None:
         ratios = () if output_ratio is None else per_axis(output_ratio, rank)
         if len(ratios) != rank:
@@ -92,4 +93,5 @@ def unpool(
             raise ValueError(f"{name}: output_size is {wanted}, but must differ from {size} by less than the stride")
         size = wanted
     operators = operators_for(input)
+    indices = operators.as_index(name, input, indices)
     return operators.max_unpool(operators.widened_by_autocast(input), indices, integers(name, "output_size", size))

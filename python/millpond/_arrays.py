@@ -21,21 +21,82 @@ _DLPACK_CPU = 1
 _NAMESPACES = {"numpy": "numpy", "cupy": "cupy", "jax": "jax.numpy", "jaxlib": "jax.numpy"}
 
 
+def _library_of(array: Array) -> str | None:
+    libraries = (kind.__module__.partition(".")[0] for kind in type(array).__mro__)
+    return next((_NAMESPACES[library] for library in libraries if library in _NAMESPACES), None)
+
+
+def _kind_of(array: Array) -> str:
+    return f"{type(array).__module__.partition('.')[0]}.{type(array).__name__}"
+
+
 def _namespace(array: Array) -> ModuleType:
-    for kind in type(array).__mro__:
-        if (library := kind.__module__.partition(".")[0]) in _NAMESPACES:
-            return importlib.import_module(_NAMESPACES[library])
-    raise TypeError(f"millpond takes PyTorch, NumPy, CuPy and JAX arrays, but was given a {type(array).__name__}")
+    if (library := _library_of(array)) is None:
+        raise TypeError(f"millpond takes PyTorch, NumPy, CuPy and JAX arrays, but was given a {type(array).__name__}")
+    return importlib.import_module(library)
 
 
 def _is_jax(array: Array) -> bool:
     return _namespace(array).__name__ == "jax.numpy"
 
 
+def _with_64_bits(like: Array) -> contextlib.AbstractContextManager[object]:
+    return importlib.import_module("jax").enable_x64(True) if _is_jax(like) else contextlib.nullcontext()
+
+
+def _is_readable(array: Array) -> bool:
+    """Whether the core can take a NumPy or CuPy array as it is. NumPy 1 hands over none that is read-only."""
+    is_exported = getattr(array.flags, "writeable", True) or not _namespace(array).__version__.startswith("1.")
+    steps = (step for step, length in zip(array.strides, array.shape, strict=True) if length > 1)
+    return is_exported and array.dtype.isnative and all(step >= 0 and step % array.itemsize == 0 for step in steps)
+
+
+def _readable(name: str, like: Array, array: Array) -> Array:
+    """`array`, or a copy of it that the core can read beside `like`."""
+    xp = _namespace(like)
+    if _is_jax(like) and isinstance(array, importlib.import_module("jax").core.Tracer):
+        raise TypeError(
+            f"{name}: an argument is being traced by JAX, but millpond needs its values. Call it outside jit, grad and "
+            "vmap, or through jax.pure_callback"
+        )
+    if _library_of(array) != _library_of(like):
+        raise TypeError(
+            f"{name}: it was given a {_kind_of(like)} and a {_kind_of(array)}, but all arrays must be of one library. "
+            f"Convert the second, as by {xp.__name__}.asarray or {xp.__name__}.from_dlpack"
+        )
+    if _is_jax(like) or _is_readable(array):
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def _signed(name: str, like: Array, array: Array, narrowest: int = 2) -> Array:
+    """Unsigned types of `narrowest` bytes and more become int64, as the core has none of them but uint8."""
+    array = _readable(name, like, array)
+    if array.dtype.kind != "u" or array.dtype.itemsize < narrowest:
+        return array
+    with _with_64_bits(like):
+        return array.astype("int64")
+
+
+def _values(name: str, like: Array, array: Array) -> Array:
+    return _readable(name, like, array) if str(getattr(array, "dtype", "")) == "uint64" else _signed(name, like, array)
+
+
+def _index(name: str, like: Array, array: Array) -> Array:
+    return _signed(name, like, array, 1)
+
+
+def _in_type_of(result: Array, like: Array) -> Array:
+    if like.dtype.kind != "u" or result.dtype == like.dtype:
+        return result
+    with _with_64_bits(like):
+        return result.astype(like.dtype)
+
+
 def _empty(like: Array, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Array:
     xp = _namespace(like)
     if _is_jax(like):  # Nothing else can see a new array, so it may be written before it is returned.
-        with importlib.import_module("jax").enable_x64(True):
+        with _with_64_bits(like):
             return xp.zeros(shape, dtype, device=like.device).block_until_ready()
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
     with like.device if xp.__name__ == "cupy" else contextlib.nullcontext():
@@ -53,27 +114,35 @@ def _call(
     **kwargs: _Arguments.kwargs,
 ) -> _Result:
     """These libraries do not tell us their streams, so on a GPU the call ends by waiting for its own work."""
-    _namespace(like)
     result = function(_RUNTIME, *args, **kwargs)
     if like.__dlpack_device__()[0] != _DLPACK_CPU:
         _core.check_errors()
     return result
 
 
+def _max_pool(input: Array, samples: Array, record: str, windows: Windows) -> tuple[Array, Array]:
+    name = f"max_pool{windows.rank}d"
+    samples = None if samples is None else _readable(name, input, samples)
+    values, indices = _call(input, _core.max_pool, _values(name, input, input), samples, record, windows)
+    return _in_type_of(values, input), indices
+
+
 def max_pool(input: Array, samples: Array, windows: Windows) -> Array:
-    return _call(input, _core.max_pool, input, samples, "none", windows)[0]
+    values, _ = _max_pool(input, samples, "none", windows)
+    return values
 
 
 def max_pool_with_indices(input: Array, samples: Array, windows: Windows) -> tuple[Array, Array]:
-    return _call(input, _core.max_pool, input, samples, "indices", windows)
+    return _max_pool(input, samples, "indices", windows)
 
 
 def avg_pool(input: Array, divisor: Divisor, windows: Windows) -> Array:
-    return _call(input, _core.avg_pool, input, divisor, windows)
+    values = _values(f"avg_pool{windows.rank}d", input, input)
+    return _in_type_of(_call(input, _core.avg_pool, values, divisor, windows), input)
 
 
 def lp_pool(input: Array, norm: float, windows: Windows) -> Array:
-    return _call(input, _core.lp_pool, input, norm, windows)
+    return _call(input, _core.lp_pool, _readable(f"lp_pool{windows.rank}d", input, input), norm, windows)
 
 
 def is_variable(exponent: Array) -> bool:
@@ -86,7 +155,9 @@ def lp_pool_by_variable(input: Array, exponent: Array, windows: Windows) -> Arra
 
 
 def max_unpool(input: Array, indices: Array, size: Sequence[int]) -> Array:
-    return _call(input, _core.max_unpool, input, indices, size, False)
+    name = f"max_unpool{len(size)}d"
+    values, indices = _values(name, input, input), _index(name, input, indices)
+    return _in_type_of(_call(input, _core.max_unpool, values, indices, size, False), input)
 
 
 def number_boxes(boxes: Sequence[Array]) -> Array:
@@ -98,25 +169,49 @@ def number_boxes(boxes: Sequence[Array]) -> Array:
 
 
 def roi_pool(maps: Sequence[Array], boxes: Array, size: Sequence[int], options: RoiOptions) -> Array:
-    return _call(maps[0], _core.roi_forward, maps, boxes, size, False, options)[0]
+    *maps, boxes = (_readable(options.method, maps[0], each) for each in (*maps, boxes))
+    crops, _ = _call(boxes, _core.roi_forward, maps, boxes, size, False, options)
+    return crops
+
+
+def _scatter(self: Array, index: Array, src: Array, plan: Array, out: Array, options: ScatterOptions) -> Array:
+    name = options.name
+    arrays = _values(name, self, self), _index(name, self, index), _values(name, self, src)
+    if self.dtype.name != src.dtype.name:  # Widening might hide it from the core.
+        raise RuntimeError(f"{name}: src has dtype {src.dtype}, but must be {self.dtype}")
+    result, _, _ = _call(self, _core.scatter_reduce, *arrays, plan, out, False, options)
+    return result
 
 
 def scatter(self: Array, index: Array, src: Array, plan: Array, options: ScatterOptions) -> Array:
-    return _call(self, _core.scatter_reduce, self, index, src, plan, None, False, options)[0]
+    return _in_type_of(_scatter(self, index, src, plan, None, options), self)
 
 
 def scatter_into(
     out: Array, in_place: bool, self: Array, index: Array, src: Array, plan: Array, options: ScatterOptions
 ) -> None:
+    is_direct = _values(options.name, self, out) is out
     if _is_jax(out) or not getattr(out.flags, "writeable", True):
         raise ValueError(f"{options.name}: out is read-only, but must be writable")
+    if (out.shape, out.dtype.name) != (self.shape, self.dtype.name):
+        raise RuntimeError(f"{options.name}: out is {out.dtype} {out.shape}, but must be {self.dtype} {self.shape}")
     if self.ndim == 0:
         self, out = self[None], out[None]
-    _call(self, _core.scatter_reduce, self, index, src, plan, out, False, options)
+    if is_direct:
+        _scatter(self, index, src, plan, out, options)
+    else:
+        out[...] = scatter(self, index, src, plan, options)
+
+
+def as_index(name: str, like: Array, index: Array) -> Array:
+    if not isinstance(index, (list, tuple)):
+        return index
+    xp = _namespace(like)
+    return xp.asarray(index, None if len(index) else "int32")
 
 
 def own_copy(index: Array) -> Array:
-    return index.copy()
+    return _index("ScatterPlan", index, index).copy()
 
 
 def sort(index: Array, size: int) -> Array:

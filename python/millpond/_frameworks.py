@@ -23,6 +23,9 @@ class Operators(Protocol):
     ) -> None:
         """`in_place` says that `out` is `base`, and that autograd follows the update."""
 
+    def as_index(self, name: str, like: Array, index: Array, /) -> Array:
+        """Makes an array of a list."""
+
     def own_copy(self, index: Array, /) -> Array: ...
     def sort(self, index: Array, size: int, /) -> Array:
         """The plan of a 1-D index, or None if its values cannot be read now."""

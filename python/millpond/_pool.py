@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from millpond import _any_rank
 from millpond._options import Array
-from millpond._windows import Divisor, Ints, OutputSize, Padding, adaptive, sliding
+from millpond._windows import Divisor, Ints, OutputSize, Padding, adaptive, flag, sliding
 
 
 def max_pool1d(
@@ -21,7 +21,7 @@ def max_pool1d(
     `padding` may also be "same", or a (before, after) pair for each axis, of any size.
     """
     windows = sliding("max_pool1d", 1, kernel_size, stride, padding, dilation, ceil_mode)
-    return _any_rank.largest(input, windows, return_indices)
+    return _any_rank.largest(input, windows, flag("max_pool1d", "return_indices", return_indices))
 
 
 def max_pool1d_with_indices(
@@ -51,7 +51,7 @@ def max_pool2d(
     `padding` may also be "same", or a (before, after) pair for each axis, of any size.
     """
     windows = sliding("max_pool2d", 2, kernel_size, stride, padding, dilation, ceil_mode)
-    return _any_rank.largest(input, windows, return_indices)
+    return _any_rank.largest(input, windows, flag("max_pool2d", "return_indices", return_indices))
 
 
 def max_pool2d_with_indices(
@@ -81,7 +81,7 @@ def max_pool3d(
     `padding` may also be "same", or a (before, after) pair for each axis, of any size.
     """
     windows = sliding("max_pool3d", 3, kernel_size, stride, padding, dilation, ceil_mode)
-    return _any_rank.largest(input, windows, return_indices)
+    return _any_rank.largest(input, windows, flag("max_pool3d", "return_indices", return_indices))
 
 
 def max_pool3d_with_indices(
@@ -113,7 +113,9 @@ def avg_pool1d(
     `padding` may also be "same", or a (before, after) pair for each axis, of any size.
     """
     windows = sliding("avg_pool1d", 1, kernel_size, stride, padding, dilation, ceil_mode)
-    return _any_rank.mean(input, Divisor(bool(count_include_pad), divisor_override), windows)
+    return _any_rank.mean(
+        input, Divisor(flag("avg_pool1d", "count_include_pad", count_include_pad), divisor_override), windows
+    )
 
 
 def avg_pool2d(
@@ -132,7 +134,9 @@ def avg_pool2d(
     `padding` may also be "same", or a (before, after) pair for each axis, of any size.
     """
     windows = sliding("avg_pool2d", 2, kernel_size, stride, padding, dilation, ceil_mode)
-    return _any_rank.mean(input, Divisor(bool(count_include_pad), divisor_override), windows)
+    return _any_rank.mean(
+        input, Divisor(flag("avg_pool2d", "count_include_pad", count_include_pad), divisor_override), windows
+    )
 
 
 def avg_pool3d(
@@ -151,12 +155,18 @@ def avg_pool3d(
     `padding` may also be "same", or a (before, after) pair for each axis, of any size.
     """
     windows = sliding("avg_pool3d", 3, kernel_size, stride, padding, dilation, ceil_mode)
-    return _any_rank.mean(input, Divisor(bool(count_include_pad), divisor_override), windows)
+    return _any_rank.mean(
+        input, Divisor(flag("avg_pool3d", "count_include_pad", count_include_pad), divisor_override), windows
+    )
 
 
 def adaptive_max_pool1d(input: Array, output_size: OutputSize, return_indices: bool = False) -> Array:
     """The largest element of each of `output_size` windows that cover `[N, C, L]` or `[C, L]`."""
-    return _any_rank.largest(input, adaptive("adaptive_max_pool1d", 1, input.shape, output_size), return_indices)
+    return _any_rank.largest(
+        input,
+        adaptive("adaptive_max_pool1d", 1, input.shape, output_size),
+        flag("adaptive_max_pool1d", "return_indices", return_indices),
+    )
 
 
 def adaptive_max_pool1d_with_indices(input: Array, output_size: OutputSize, return_indices: bool = False) -> Array:
@@ -166,7 +176,11 @@ def adaptive_max_pool1d_with_indices(input: Array, output_size: OutputSize, retu
 
 def adaptive_max_pool2d(input: Array, output_size: OutputSize, return_indices: bool = False) -> Array:
     """The largest element of each of `output_size` windows that cover `[N, C, H, W]` or `[C, H, W]`."""
-    return _any_rank.largest(input, adaptive("adaptive_max_pool2d", 2, input.shape, output_size), return_indices)
+    return _any_rank.largest(
+        input,
+        adaptive("adaptive_max_pool2d", 2, input.shape, output_size),
+        flag("adaptive_max_pool2d", "return_indices", return_indices),
+    )
 
 
 def adaptive_max_pool2d_with_indices(input: Array, output_size: OutputSize, return_indices: bool = False) -> Array:
@@ -176,7 +190,11 @@ def adaptive_max_pool2d_with_indices(input: Array, output_size: OutputSize, retu
 
 def adaptive_max_pool3d(input: Array, output_size: OutputSize, return_indices: bool = False) -> Array:
     """The largest element of each of `output_size` windows that cover `[N, C, D, H, W]` or `[C, D, H, W]`."""
-    return _any_rank.largest(input, adaptive("adaptive_max_pool3d", 3, input.shape, output_size), return_indices)
+    return _any_rank.largest(
+        input,
+        adaptive("adaptive_max_pool3d", 3, input.shape, output_size),
+        flag("adaptive_max_pool3d", "return_indices", return_indices),
+    )
 
 
 def adaptive_max_pool3d_with_indices(input: Array, output_size: OutputSize, return_indices: bool = False) -> Array:

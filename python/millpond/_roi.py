@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from millpond._frameworks import operators_for
 from millpond._options import Array, RoiOptions
-from millpond._windows import Ints, integers, per_axis
+from millpond._windows import Ints, flag, integers, per_axis
 
 
 def _options(method: str, scale: float, ratio: int = 0, aligned: bool = False, clockwise: bool = False) -> RoiOptions:
     (ratio,) = integers(method, "sampling_ratio", ratio)
-    return RoiOptions(method, (float(scale),), ratio, bool(aligned), bool(clockwise))
+    return RoiOptions(
+        method, (float(scale),), ratio, flag(method, "aligned", aligned), flag(method, "clockwise", clockwise)
+    )
 
 
 def pool_boxes(maps: Sequence[Array], boxes: Array, output_size: Ints, options: RoiOptions, rank: int = 2) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from millpond._frameworks import operators_for
 from millpond._options import Array, ScatterOptions
+from millpond._windows import flag
 
 REDUCTIONS = {name: name for name in ("sum", "prod", "mean", "amax", "amin")} | {"max": "amax", "min": "amin"}
 
@@ -89,6 +90,7 @@ def by_slice(
         if index.size != shape[dim]:
             raise RuntimeError(f"{name}: the plan has size {index.size}, but must match self's {shape[dim]} along dim")
         index, plan = index._index_and_sort()
+    index = operators_for(input).as_index(name, input, index)
     if index.ndim > 1:
         raise BadShape(f"{name}: index has shape {list(index.shape)}, but must be a vector")
     index = index if index.ndim else index[None]
@@ -109,7 +111,7 @@ def by_element(
     if isinstance(index, ScatterPlan):
         return by_slice(input, index, src, options, out, in_place)
     operators = operators_for(input)
-    certainly = operators.certainly
+    certainly, index = operators.certainly, operators.as_index(options.name, input, index)
     index = index if index.ndim else index[None]
     src = src if src.ndim else src[None]
     lengths = list(zip(index.shape, src.shape, strict=False))
@@ -130,7 +132,9 @@ def summing(name: str, input: Array, dim: int, alpha: float = 1) -> ScatterOptio
 
 
 def reducing(name: str, input: Array, dim: int, reduce: str, include_self: bool = True) -> ScatterOptions:
-    return ScatterOptions(name, wrap_dim(name, dim, input.ndim), _reduction(name, reduce), bool(include_self))
+    return ScatterOptions(
+        name, wrap_dim(name, dim, input.ndim), _reduction(name, reduce), flag(name, "include_self", include_self)
+    )
 
 
 def scatter_reduce(

@@ -61,10 +61,17 @@ def integers(name: str, argument: str, value: Ints) -> Sequence[int]:
     return [_integer(each) for each in values]
 
 
+def flag(name: str, argument: str, value: object) -> bool:
+    """Any string is true, so one here is an argument that was meant for another place."""
+    if isinstance(value, (str, bytes)):
+        raise TypeError(f"{name}: {argument} is {value!r}, but must be True or False")
+    return bool(value)
+
+
 def sliding(
     name: str, rank: int, kernel_size: Ints, stride: Ints | None, padding: Padding, dilation: Ints, ceil_mode: bool
 ) -> Windows:
-    rule = "sliding"
+    rule, ceil_mode = "sliding", flag(name, "ceil_mode", ceil_mode)
     pads = as_sequence(padding)
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
@@ -83,7 +90,7 @@ def sliding(
         integers(name, "padding", padding if isinstance(padding, int) else pads),
         integers(name, "dilation", dilation),
         (),
-        bool(ceil_mode),
+        ceil_mode,
     )
 
 

@@ -115,7 +115,7 @@ def chosen_kernels():
 
 
 def _python_surface():
-    for module in (millpond, millpond.torch_scatter):
+    for module in (millpond, millpond.torch_scatter, millpond.torch_scatter.composite, millpond.torch_scatter.utils):
         for name in module.__all__:
             value = getattr(module, name)
             members = vars(value) if inspect.isclass(value) else {}

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from calls import STOCK
@@ -90,3 +91,24 @@ def test_a_bad_index_never_stays_silent(cuda, code, environment, message):
     )
     assert result.returncode != 0
     assert message in result.stderr
+
+
+FLAGS = {
+    "aligned": lambda value: millpond.roi_align(X.cumsum(3), BOX, 1, 1.0, 0, value),
+    "clockwise": lambda value: millpond.roi_align_rotated(
+        X.cumsum(3), torch.tensor([[0, 2, 2, 2, 2, 0.5]]), 2, clockwise=value
+    ),
+    "ceil_mode": lambda value: millpond.max_pool2d(X, 3, ceil_mode=value),
+    "return_indices": lambda value: torch.tensor(len(millpond.adaptive_max_pool2d(X, 1, value))),
+    "count_include_pad": lambda value: millpond.avg_pool2d(X, 3, 1, 1, count_include_pad=value),
+    "include_self": lambda value: millpond.index_reduce(X * 2, 1, INDEX, X, "mean", include_self=value),
+}
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_a_flag_refuses_a_string_and_takes_any_other_truth(name):
+    with pytest.raises(TypeError, match=f"{name} is 'max', but must be True or False"):
+        FLAGS[name]("max")
+    off, on = (FLAGS[name](value).tolist() for value in (False, True))
+    assert off != on
+    assert [FLAGS[name](value).tolist() for value in (0, None, np.False_, 1, np.True_)] == [off, off, off, on, on]

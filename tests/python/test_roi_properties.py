@@ -6,6 +6,7 @@ import numpy as np
 import oracle_roi as oracle
 import pytest
 import torch
+import torchvision
 from support import (
     INSTRUCTION_SETS,
     LAYOUTS,
@@ -215,3 +216,19 @@ def test_a_box_longer_than_its_tap_list(device):
         oracle.pool_boxes("roi_align", array(x), boxes, (1, 2), 1)[0],
         4,
     )
+
+
+def test_modules_are_their_functions(device):
+    x, rows = torch.randn(1, 3, 16, 16, device=device), torch.tensor([[0, 3.5, 4, 11, 9.5, 0.4]], device=device)
+    boxes = rows[:, :5]
+    assert torch.equal(
+        millpond.RoIAlign(3, 0.5, 2, True, mode="max")(x, boxes),
+        millpond.roi_align(x, boxes, 3, 0.5, 2, True, mode="max"),
+    )
+    assert torch.equal(
+        millpond.RoIAlignRotated(3, 0.5, clockwise=True)(x, rows),
+        millpond.roi_align_rotated(x, rows, 3, 0.5, clockwise=True),
+    )
+    pyramid = millpond.MultiScaleRoIAlign(["0", "1"], 3, 2, aligned=True)
+    pooled = pyramid({"0": x, "1": x[..., ::2, ::2]}, [boxes[:, 1:]], [(32, 32)])
+    torch.testing.assert_close(pooled, torchvision.ops.roi_align(x, boxes, 3, 0.5, 2, aligned=True))

@@ -8,11 +8,13 @@ from torch import Tensor
 from millpond._torch import definitions, internals
 from millpond._torch.internals import certainly
 from millpond._torch.pool import avg_pool, lp_pool, lp_pool_by_variable, max_pool, max_pool_with_indices, max_unpool
+from millpond._torch.primitive import same_library
 from millpond._torch.roi import number_boxes, roi_pool
 from millpond._torch.scatter import own_copy, scatter_into, sort
 from millpond._torch.scatter_operators import scatter
 
 __all__ = [
+    "as_index",
     "avg_pool",
     "certainly",
     "is_variable",
@@ -50,6 +52,12 @@ def promoted_by_autocast(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]
     if on and first.dtype in _AUTOCAST_TYPES and second.dtype in _AUTOCAST_TYPES:
         return first.float(), second.float()
     return first, second
+
+
+def as_index(name: str, like: Tensor, index: object) -> Tensor:
+    if isinstance(index, (list, tuple)):
+        return torch.tensor(index, dtype=None if index else torch.int64, device=like.device)
+    return same_library(name, index)
 
 
 def is_variable(exponent: object) -> bool:

@@ -77,6 +77,15 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
+def same_library(name: str, argument: object) -> Tensor:
+    if not isinstance(argument, Tensor):
+        raise TypeError(
+            f"{name}: it was given a torch.Tensor and a {type(argument).__module__}.{type(argument).__name__}, but all "
+            "arrays must be of one library. Convert the second, as by torch.as_tensor or torch.from_dlpack"
+        )
+    return argument
+
+
 def absent(like: Tensor) -> Tensor:
     """Stands for a second output that was not asked for. No real one has a single axis of length 0 and this dtype."""
     return like.new_empty(0, dtype=torch.int8)

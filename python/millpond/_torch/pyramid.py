@@ -8,7 +8,7 @@ from torch import Tensor
 
 from millpond._options import RoiOptions
 from millpond._roi import pool_boxes
-from millpond._windows import Ints, per_axis
+from millpond._windows import Ints, flag, per_axis
 
 
 def pyramid_roi_align(
@@ -19,6 +19,7 @@ def pyramid_roi_align(
     scales: Sequence[float],
     canonical_size: float,
     canonical_level: int,
+    aligned: bool = False,
 ) -> Tensor:
     """Levels are numbered by their scale: level k has 2 ** -k pixels per image pixel."""
     finest, coarsest = (int(-math.log2(scale)) for scale in (scales[0], scales[-1]))
@@ -27,6 +28,7 @@ def pyramid_roi_align(
         "roi_align",
         list(scales[:count]),
         sampling_ratio,
+        aligned,
         canonical_size=float(canonical_size),
         canonical_map=canonical_level - finest,
     )
@@ -35,7 +37,12 @@ def pyramid_roi_align(
 
 
 class MultiScaleRoIAlign(torch.nn.Module):
-    """torchvision.ops.MultiScaleRoIAlign, without a copy per level or a wait for the device."""
+    """torchvision.ops.MultiScaleRoIAlign, without a copy per level or a wait for the device.
+
+    `aligned` shifts boxes onto pixel centres, as detectron2 and mmdetection do.
+    """
+
+    aligned = False  # For a module that was pickled without it.
 
     def __init__(
         self,
@@ -45,6 +52,7 @@ class MultiScaleRoIAlign(torch.nn.Module):
         *,
         canonical_scale: int = 224,
         canonical_level: int = 4,
+        aligned: bool = False,
     ) -> None:
         super().__init__()
         self.featmap_names = list(featmap_names)
@@ -52,6 +60,7 @@ class MultiScaleRoIAlign(torch.nn.Module):
         self.sampling_ratio = sampling_ratio
         self.canonical_scale = canonical_scale
         self.canonical_level = canonical_level
+        self.aligned = flag("MultiScaleRoIAlign", "aligned", aligned)
         self.scales: list[float] | None = None
 
     def forward(
@@ -68,7 +77,14 @@ class MultiScaleRoIAlign(torch.nn.Module):
             height = max(shape[0] for shape in image_shapes)
             self.scales = [2.0 ** round(math.log2(each.shape[-2] / height)) for each in maps]
         return pyramid_roi_align(
-            maps, boxes, self.output_size, self.sampling_ratio, self.scales, self.canonical_scale, self.canonical_level
+            maps,
+            boxes,
+            self.output_size,
+            self.sampling_ratio,
+            self.scales,
+            self.canonical_scale,
+            self.canonical_level,
+            self.aligned,
         )
 
     def extra_repr(self) -> str:

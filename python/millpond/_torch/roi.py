@@ -20,6 +20,7 @@ from millpond._torch.primitive import (
     absent,
     is_present,
     needs_gradient,
+    same_library,
 )
 
 _OPTIONS = "str method, float[] scales, int sampling_ratio, bool aligned, bool clockwise, float canonical, int level"
@@ -27,7 +28,7 @@ _BACKWARD = f"Tensor grad, Tensor boxes, Tensor? winners, SymInt[] shapes, bool 
 
 
 def number_boxes(boxes: Sequence[Tensor]) -> Tensor:
-    rows = torch.cat(list(boxes))
+    rows = torch.cat([same_library("the boxes", each) for each in boxes])
     rows = rows.float() if rows.dtype.itemsize == 2 else rows  # 16 bits cannot count a large batch.
     numbers = torch.arange(len(boxes), dtype=rows.dtype, device=rows.device).unbind()
     images = torch.cat([number.expand(each.shape[0], 1) for number, each in zip(numbers, boxes, strict=True)])
@@ -43,6 +44,7 @@ def roi_forward(
 
 
 def roi_pool(maps: Sequence[Tensor], boxes: Tensor, size: Sequence[int], options: RoiOptions) -> Tensor:
+    boxes = same_library(options.method, boxes)
     if boxes.dtype != maps[0].dtype and boxes.dtype.itemsize == 2 and torch.is_autocast_enabled(boxes.device.type):
         boxes = boxes.float()
     record = options.has_winners() and (needs_gradient(*maps, boxes) or internals.transforms_are_active())

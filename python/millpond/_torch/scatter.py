@@ -19,6 +19,7 @@ from millpond._torch.primitive import (
     absent,
     is_present,
     needs_gradient,
+    same_library,
     unary,
 )
 from millpond._torch.runtime import runtime_for
@@ -152,6 +153,7 @@ def _write(
 def scatter_into(
     out: Tensor, in_place: bool, self: Tensor, index: Tensor, src: Tensor, plan: Tensor | None, options: ScatterOptions
 ) -> None:
+    out, src = same_library(options.name, out), same_library(options.name, src)
     if self.ndim > 0 and internals.are_plain(out, self, index, src, plan):
         torch.ops.millpond.scatter_into.default(out, in_place, self, index, src, plan, *options)
     else:  # A graph holds the operators that this is made of.
@@ -219,11 +221,12 @@ class Softmax(_Spreading):
     def compute(self, runtime: _core.Runtime) -> Tensor:
         if not isinstance(self.input, Tensor):  # An outline: its arguments are checked by its caller.
             return self.input
-        ones = self.input.new_ones(()).expand(self.shape)
+        one = self.input.new_ones(())
         options = ScatterOptions("scatter_softmax", self.dim, "logsumexp", False)
-        _, record, self.plan = _core.scatter_reduce(
-            runtime, ones, self.index, self.input, self.plan, None, True, options
+        totals, record, self.plan = _core.scatter_reduce(
+            runtime, one.expand(self.shape), self.index, self.input, self.plan, None, True, options
         )
+        ones = torch.add(one, totals, alpha=0)  # NaN for a group that is all -inf, which has no softmax.
         saved = ScatterSaved(self.index, src=self.input, plan=self.plan, record=record)
         return cast(Tensor, _core.scatter_backward(runtime, ones, saved, self.input.shape, False, options))
 

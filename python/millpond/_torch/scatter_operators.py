@@ -8,6 +8,7 @@ from torch import Tensor
 
 from millpond._options import ScatterOptions
 from millpond._torch import internals
+from millpond._torch.primitive import same_library
 
 
 def scatter_with_winners(
@@ -18,7 +19,7 @@ def scatter_with_winners(
 
 
 def scatter(self: Tensor, index: Tensor, src: Tensor, plan: Tensor | None, options: ScatterOptions) -> Tensor:
-    return scatter_with_winners(self, index, src, plan, options)[0]
+    return scatter_with_winners(self, index, same_library(options.name, src), plan, options)[0]
 
 
 def gather(input: Tensor, index: Tensor, plan: Tensor | None, shape: Sequence[int], dim: int) -> Tensor:
