@@ -1,5 +1,7 @@
 """Seeded random calls give stock's values, strides and exception types, and the same bits on both paths."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -42,6 +44,14 @@ def gradient_keeps_its_own_layout(call, number, result):
     return call.name == "index_reduce" and number == 0 and call.description.endswith("False]")
 
 
+def right_gradients(call, stocks, seed):
+    """On CUDA, stock's gradient of a padded average is wrong for channels-last input, and right for contiguous."""
+    if not call.name.startswith("avg_pool"):
+        return stocks.gradients
+    with millpond.enable(only=()):
+        return outcome_of(dataclasses.replace(call, inputs=[call.inputs[0].contiguous()]), STOCK, seed).gradients
+
+
 @every_family
 def test_stocks_values_strides_and_exception_types(device, path, family, seeds):
     refusals = 0
@@ -60,8 +70,8 @@ def test_stocks_values_strides_and_exception_types(device, path, family, seeds):
             ):
                 assert_close(ours, theirs, equal_nan=True)
                 assert strides_of(ours) == strides_of(theirs)
+            assert_close(actual.gradients, right_gradients(call, expected, seed), equal_nan=True)
             for number, (ours, theirs) in enumerate(zip(actual.gradients, expected.gradients, strict=True)):
-                assert_close(ours, theirs, equal_nan=True)
                 assert strides_of(ours) == strides_of(theirs) or gradient_keeps_its_own_layout(
                     call, number, actual.trained[0]
                 )

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -120,7 +120,7 @@ def is_compiler_tracing(*tensors: Tensor) -> bool:
 
 def example_of(size: int | torch.SymInt) -> int | None:
     """The value that a traced size had, without tying the graph to it. None if it depends on data."""
-    return size.node.hint if isinstance(size, (torch.SymInt, torch.SymFloat)) else size
+    return cast("int | None", size.node.hint) if isinstance(size, (torch.SymInt, torch.SymFloat)) else size
 
 
 def certainly(condition: bool) -> bool:
