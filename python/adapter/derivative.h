@@ -179,13 +179,13 @@ class History {
 #endif
 
  private:
-  template <class Pointer>
+  template <class Pointer, class Made = Derivative>
   static Pointer make(const char* name, torch::autograd::edge_list&& inputs) {
     if constexpr (std::is_same_v<Pointer, std::shared_ptr<torch::autograd::Node>>) {
       // deleteNode takes a long chain apart without recursion.
       return {new Derivative(name, std::move(inputs)), [](typename Pointer::element_type* node) { deleteNode(node); }};
     } else {
-      return c10::make_intrusive<std::conditional_t<sizeof(Pointer), Derivative, void>>(name, std::move(inputs));
+      return c10::make_intrusive<Made>(name, std::move(inputs));
     }
   }
 

@@ -74,10 +74,10 @@ class Kernel final : public c10::OperatorKernel {
   [[nodiscard]] bool are_plain(c10::DispatchKeySet keys, at::ArrayRef<c10::IValue> arguments) const {
     if (!is_ordinary(keys)) return false;
     for (const c10::IValue& argument : arguments) {
-      if (argument.isTensor()) {
-        if (!is_plain(argument.toTensor())) return false;
-      } else if (argument.isTensorList() && !are_plain(keys, argument.toListRef())) {
-        return false;
+      if (argument.isTensor() && !is_plain(argument.toTensor())) return false;
+      if (!argument.isTensorList()) continue;
+      for (const c10::IValue& member : argument.toListRef()) {
+        if (!is_plain(member.toTensor())) return false;
       }
     }
     return true;

@@ -62,7 +62,7 @@ class Call final : public operators::Caller {
     return *this;
   }
 
-  [[nodiscard]] nb::object output() const { return outputs.size() > 0 ? nb::object(outputs[0]) : nb::none(); }
+  [[nodiscard]] nb::object output() const { return is_outlined_ ? nb::none() : nb::object(outputs[0]); }
 
   nb::list outputs;
   nb::object record = nb::none();

@@ -39,7 +39,8 @@ class Axis {
         length_(shape[nb::len(shape) - nb::cast<int>(windows.attr("rank")) + number]) {}
 
   [[nodiscard]] Size taps() const {
-    return rule_ == WindowRule::kAdaptive ? pool::longest_adaptive_window(length_, outputs()) : of("kernel_size", 1);
+    return rule_ == WindowRule::kAdaptive ? pool::longest_adaptive_window(length_, of("output_size", 1))
+                                          : of("kernel_size", 1);
   }
 
   [[nodiscard]] Size outputs() const {

@@ -29,8 +29,8 @@ Int count_windows(const Int& length, const Int& extent, const Int& stride, const
 template <class Int>
 Int longest_adaptive_window(const Int& length, const Int& outputs) {
   if (outputs < Int{2}) return length;
+  if (length % outputs == Int{0}) return length / outputs;
   const Int whole = length / outputs;
-  if (length % outputs == Int{0}) return whole;
   return whole + Int{2} < length ? whole + Int{2} : length;
 }
 
