@@ -1,5 +1,6 @@
 """Seeded random calls give stock's values, strides and exception types, and the same bits on both paths."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from calls import STOCK, stock_api
 from drawn_calls import FAMILIES, outcome_of
-from support import FLOATS, assert_same_bits, described, pick
+from support import FLOATS, LAYOUTS, assert_same_bits, described, pick
 from torch.testing import assert_close
 
 import millpond
@@ -121,3 +122,21 @@ def test_tensors_without_data_get_the_same_shapes_strides_and_refusals(device, f
                     with pytest.raises(type(real)) as refused:
                         call.function(millpond, *inputs)
                     assert str(refused.value) == str(real)
+
+
+def test_both_paths_update_in_place_with_the_same_bits(device, native, seeds):
+    millpond.enable()
+    for seed in seeds(100):
+        rng = np.random.default_rng(seed)
+        slots, entries, width = pick(rng, [3, 50, 3000]), pick(rng, [5, 400, 9000]), pick(rng, [1, 3, 8, 40])
+        layout, reduce = pick(rng, LAYOUTS), pick(rng, ["sum", "mean", "amax", "prod"])
+        base, src = torch.randn(slots, width, device=device), 1 + torch.randn(entries, width, device=device) / 50
+        index = torch.randint(slots, (entries, 1), device=device).expand(src.shape)
+        results = []
+        for way in (contextlib.nullcontext, adapter.standing_aside):
+            with way():
+                y = layout(base.clone()).scatter_reduce_(0, index, src.requires_grad_(), reduce)
+                results.append((y, *torch.autograd.grad(y.sin().sum(), src)))
+        with described(f"seed {seed}: {reduce} of {src.shape} into {y.shape} {y.stride()}"):
+            for ours, general in zip(*results, strict=True):
+                assert_same_bits(ours, general)

@@ -23,7 +23,15 @@ from millpond._torch.primitive import (
     unary,
 )
 from millpond._torch.runtime import runtime_for
-from millpond._torch.scatter_operators import dense, gather, gather_backward, scatter, scatter_with_winners, softmax
+from millpond._torch.scatter_operators import (
+    dense,
+    gather,
+    gather_backward,
+    is_dense,
+    scatter,
+    scatter_with_winners,
+    softmax,
+)
 from millpond._torch.slopes import Slopes
 
 _OPTIONS = "str name, int dim, str reduce, bool include_self, Scalar alpha"
@@ -140,9 +148,14 @@ def _write(
         out.resize_(self.shape)
     if self.ndim == 0:
         self, out = self[None], out[None]
-    if follows or not internals.are_plain(out, self, index, src, plan):
+    is_plain = internals.are_plain(out, self, index, src, plan)
+    if follows or not is_plain:
+        before = self.detach().clone() if is_plain and not is_dense(self) else None
         # A derivative may read `self`, and autograd refuses a bad update in copy_, before anything is written.
         out.copy_(scatter(self.clone() if in_place and options.reads_values() else self, index, src, plan, options))
+        if before is not None:  # Its layout may choose another kernel, whose bits the adapter would give.
+            values = out.data.copy_(before)
+            _core.scatter_reduce(runtime_for("scatter", self), values, index, src, plan, values, True, options)
         return
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{options.name}: Inplace update to inference tensor outside InferenceMode is not allowed")

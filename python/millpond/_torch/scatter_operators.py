@@ -36,8 +36,13 @@ def softmax(src: Tensor, index: Tensor, plan: Tensor | None, shape: Sequence[int
     return cast(Tensor, torch.ops.millpond.scatter_softmax.default(src, index, plan, shape, dim))
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is laid out and aligned as a new one would be."""
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+
+
 def dense(vector: Tensor | None) -> Tensor | None:
     """A hook may hand a tensor back with other strides, or at any address."""
-    if vector is None or not internals.are_plain(vector) or (vector.is_contiguous() and vector.data_ptr() % 16 == 0):
+    if vector is None or not internals.are_plain(vector) or is_dense(vector):
         return vector
     return vector.clone(memory_format=torch.contiguous_format)
