@@ -22,8 +22,16 @@ has_gpu = $(shell nvidia-smi -L 2>/dev/null)
 build:
 	@$(call compile,$(BUILD),-DMILLPOND_TESTS=ON)
 
+demo_folder = $(if $(has_gpu),$(BUILD),build/demo)
+demo_options = $(if $(has_gpu),,-DMILLPOND_CUDA=OFF)
+has_tools = $(and $(shell command -v cmake),$(shell command -v ninja))
+
+# The core needs no Python, so a first build starts while the packages install.
 demo:
-	@$(if $(has_gpu),$(call compile,$(BUILD)),$(call compile,build/demo,-DMILLPOND_CUDA=OFF))
+	@$(PYTHON) scripts/environment.py build >/dev/null & \
+		$(if $(and $(has_tools),$(if $(wildcard $(demo_folder)),,new)),cmake -S . -B $(demo_folder) -G Ninja \
+		--log-level=WARNING $(demo_options) && cmake --build $(demo_folder) -j $(JOBS);) wait $$!
+	@$(call compile,$(demo_folder),$(demo_options))
 	@$(call with,build) "$$python" examples/demo.py
 
 test: build

@@ -11,8 +11,8 @@ from millpond import _core
 device_checks: list[Callable[[], None]] = [_core.check_errors]
 
 
-class IndexOutOfRange(IndexError, RuntimeError):
-    """PyTorch raises one or the other, depending on the operator."""
+class IndexOutOfRange(IndexError, RuntimeError, ValueError):
+    """A bad index, or bad axes. PyTorch raises any of these, depending on the operator and the release."""
 
 
 def check_errors() -> None:

@@ -57,8 +57,9 @@ struct Output {
   Output(Caller& caller, Pooling pooling, const ConstTensorView& input, const PoolWindows& windows,
          Positions positions = Positions::kNone) {
     const Status status = pool_shape(caller.context, input.shape, windows, shape);
-    // For too few axes, stock raises an IndexError in some operators and a RuntimeError in others. This code is both.
-    if (!status.ok() && input.shape.size() <= windows.rank)
+    // For wrong or empty axes, stock's exception depends on the operator and the release. This code's is all of them.
+    const int leading = input.shape.size() - windows.rank;
+    if (!status.ok() && (leading < 1 || leading > 2 || std::count(input.shape.begin(), input.shape.end(), 0) > 0))
       caller.refuse(StatusCode::kIndexOutOfRange, status.message().c_str());
     accept(caller, status);
     const bool channels_last = pool_output_is_channels_last(pooling, caller.context.device, input, windows, positions);

@@ -13,7 +13,8 @@ from millpond._torch import adapter, adapter_build
 pytestmark = pytest.mark.usefixtures("native")
 
 PROGRAM = """
-import millpond, torch
+import millpond, signal, torch
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts without it.
 from millpond._torch import adapter
 x = torch.arange(4.0).view(1, 2, 2).requires_grad_()
 assert millpond.max_pool2d(x, 2).item() == 3

@@ -114,6 +114,7 @@ def test_an_interrupt_leaves_both_calls_usable(setting):
 def test_ctrl_c_waits_for_an_import_that_could_not_be_repeated():
     run("""
         import signal, sys, millpond, torch
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts without it.
         interrupt = lambda: signal.raise_signal(signal.SIGINT)
         sys.addaudithook(lambda event, args: event == "import" and args[0] == "torchvision.io" and interrupt())
         try:
