@@ -55,7 +55,9 @@ def main(target: str) -> None:
             create_own()
         sys.exit(subprocess.run([OWN / "bin" / "python", __file__, target], check=False).returncode)
     if missing:
-        subprocess.run([sys.executable, "-m", "pip", "install", "--no-compile", *missing], stdout=sys.stderr, check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "--no-compile", *missing], stdout=sys.stderr, check=True
+        )
     print(sys.executable)
 
 
