@@ -28,7 +28,7 @@ if(MILLPOND_CUDA)
   endif()
   include(cmake/CudaArchitectures.cmake)
   enable_language(CUDA)
-  set(least_nvcc 12.0)
+  set(least_nvcc 12.2)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS least_nvcc)
     message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} is version ${CMAKE_CUDA_COMPILER_VERSION}, but millpond needs nvcc "
       "${least_nvcc} or later. Name another in CUDACXX, or leave CUDA out with CMAKE_ARGS=-DMILLPOND_CUDA=OFF.")

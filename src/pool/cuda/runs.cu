@@ -50,7 +50,7 @@ bool windows_are_runs(const Problem& problem) {
   const Long lanes = cuda::kVectorBytes / size_of(problem.dtype);
   const auto whole = [&](Long count, Long step) { return count == 1 || step % lanes == 0; };
   Long run = 1;
-  for (const auto& [axis, stride] : {std::pair{p.x, p.input.x}, {p.y, p.input.y}, {p.z, p.input.z}}) {
+  for (const auto& [axis, stride] : {std::pair{p.x, p.input.x}, std::pair{p.y, p.input.y}, std::pair{p.z, p.input.z}}) {
     const bool inside = axis.before == 0 && (axis.outputs - 1) * axis.stride + axis.taps <= axis.length;
     const bool continues = axis.taps == 1 || (axis.dilation == 1 && stride == run);
     if (!inside || !continues || !whole(axis.outputs, axis.stride * stride)) return false;
@@ -63,7 +63,7 @@ bool windows_are_runs(const Problem& problem) {
 bool runs_backward_applies(const Problem& problem) {
   const Params& p = problem.params;
   Long plane = 1;
-  for (const auto& [axis, stride] : {std::pair{p.x, p.input.x}, {p.y, p.input.y}, {p.z, p.input.z}}) {
+  for (const auto& [axis, stride] : {std::pair{p.x, p.input.x}, std::pair{p.y, p.input.y}, std::pair{p.z, p.input.z}}) {
     const bool tiles = axis.outputs * axis.taps == axis.length && (axis.outputs == 1 || axis.stride == axis.taps);
     if (!tiles || (axis.length > 1 && stride != plane)) return false;
     plane *= axis.length;

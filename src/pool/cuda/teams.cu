@@ -170,8 +170,8 @@ __global__ void join_parts(const __grid_constant__ Layout layout, const Sites si
 
 int even_step(const Layout& layout) {
   Long extent = layout.input.x;
-  for (const auto& [axis, stride] :
-       {std::pair{layout.x, layout.input.x}, {layout.y, layout.input.y}, {layout.z, layout.input.z}}) {
+  for (const auto& [axis, stride] : {std::pair{layout.x, layout.input.x}, std::pair{layout.y, layout.input.y},
+                                     std::pair{layout.z, layout.input.z}}) {
     const bool inside = axis.before == 0 && (axis.outputs - 1) * axis.stride + axis.taps <= axis.length;
     if (!inside || (axis.taps > 1 && (axis.dilation != 1 || stride != extent))) return 0;
     extent *= axis.taps;
