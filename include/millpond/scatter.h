@@ -32,6 +32,7 @@ struct ScatterParams {
   std::int64_t integer_alpha = 1;
   /// The output of scatter_plan for the same index, `dim` and shapes. It spares the sort, and `index` is not read.
   std::optional<ConstTensorView> plan;
+  bool wraps = false;  ///< A negative index counts from the end of `dim`, as in a subscript.
 };
 
 /// The lengths of the contiguous int32 vectors that go with a call.

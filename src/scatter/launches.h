@@ -1,6 +1,7 @@
 // The portable kernels' launches for scatter reductions, on any back end. Tuned kernels start from the same groups.
 #pragma once
 
+#include "runtime/sorting.h"
 #include "scatter/portable/backward.h"
 #include "scatter/portable/forward.h"
 #include "scatter/staging.h"
@@ -14,12 +15,15 @@ MP_KERNEL(Groups, scatter_groups);
 MP_KERNEL(SrcGradient, scatter_src_gradient);
 MP_KERNEL(SelfGradient, scatter_self_gradient);
 
+// Also finds where each slot's group starts, unless `starts` is null.
 template <class Launcher>
-void sort_entries(Launcher& launcher, const Problem& problem, const SortJob& sort) {
-  launcher.template launch<Keys, int>(sort.count, problem.params.keying, problem.index32(), problem.index64(),
-                                      sort.keys, sort.numbers, launcher.faults());
-  launcher.raise_faults();
-  launcher.sort(sort);
+void sort_entries(Launcher& launcher, const Problem& problem, const SortJob& sort, unsigned* starts = nullptr) {
+  const Params& p = problem.params;
+  const auto fill = [&](unsigned* keys, unsigned* numbers) {
+    return deferred<Keys>(sort.count, p.keying, problem.index32(), problem.index64(), keys, numbers, launcher.faults());
+  };
+  sort_between(launcher, sort, fill,
+               deferred<Starts>(starts != nullptr ? p.slots + 1 : 0, p, static_cast<const unsigned*>(sort.sorted_keys), starts));
 }
 
 // A sort whose results are the caller's plan.
@@ -61,11 +65,11 @@ struct SortedEntries {
 
   template <class Launcher>
   void fill(Launcher& launcher, const Problem& problem) {
-    if (params.has_plan == 0) sort_entries(launcher, problem, sort);
+    if (params.has_plan == 0) sort_entries(launcher, problem, sort, starts);
     keys = params.has_plan != 0 ? problem.plan : sort.sorted_keys;
     order = params.has_plan != 0 ? problem.plan + params.entries : sort.order;
     if (params.by_entries != 0) return copy_self_to_out(launcher, problem);
-    launcher.template launch<Starts, int>(params.slots + 1, params, keys, starts);
+    if (params.has_plan != 0) launcher.template launch<Starts, int>(params.slots + 1, params, keys, starts);
   }
 };
 

@@ -28,6 +28,7 @@ void bind_options(Problem& problem, DType dtype, const ScatterParams& params) {
   options.reduce = static_cast<int>(params.reduce);
   options.include_self = params.include_self && params.reduce <= Reduce::kMin;
   options.alpha = params.reduce == Reduce::kSum ? number_of(params.alpha, params.integer_alpha) : number_of(1, 1);
+  problem.params.keying.wraps = params.wraps;
   if (!params.plan) return;
   problem.plan = int32_vector("plan", *params.plan, 2 * problem.params.entries);
   problem.params.has_plan = 1;

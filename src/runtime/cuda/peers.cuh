@@ -23,6 +23,16 @@ __device__ inline int sum_over_warp(int value) {
   return value;
 }
 
+__device__ inline unsigned sum_over_lanes_below(unsigned value) {
+  unsigned sum = value;
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const unsigned lower = __shfl_up_sync(kAllLanes, sum, distance);
+    sum += lane_number() >= distance ? lower : 0;
+  }
+  return sum - value;
+}
+
 // The active lanes whose key equals this lane's, or this lane alone if it is not active.
 __device__ inline unsigned peers_of(unsigned key, bool active) {
   const unsigned peers = __match_any_sync(kAllLanes, key) & __ballot_sync(kAllLanes, active);

@@ -1,7 +1,7 @@
 // The only instantiation of CUB's radix sort, which is slow to compile.
 #include <cub/device/device_radix_sort.cuh>
 
-#include "runtime/cuda/launcher.cuh"
+#include "runtime/cuda/radix_sort.cuh"
 #include "runtime/merge_sort.h"
 
 namespace millpond::cuda {
@@ -17,7 +17,9 @@ std::size_t radix_sort(const SortJob& job, cudaStream_t stream) {
 
 }  // namespace
 
-std::size_t Launcher::sort_scratch_bytes(const SortJob& job) { return job.count > 0 ? radix_sort(job, nullptr) : 0; }
+std::size_t Launcher::sort_scratch_bytes(const SortJob& job) {
+  return job.count > 0 ? greater(radix_sort(job, nullptr), sizeof(radix::Ledger)) : 0;
+}
 
 // Forcing the portable kernels forces Metal's sort too, so that it is tested on a real GPU.
 void Launcher::sort(const SortJob& job) const {

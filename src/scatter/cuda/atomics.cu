@@ -34,75 +34,73 @@ struct Table {
   Directory directory;
   Cell<T>* cells;
   unsigned* counts;
+
+  void carve(Carver& carver, const Params& p) {
+    const bool needs_counts = is_additive(p.options.reduce) ? p.options.reduce == kMean || p.options.include_self == 0
+                                                            : p.has_record != 0 || !Scalar<T>::kIsFloat;
+    cells = carver.take<Cell<T>>(directory.cells);
+    counts = carver.take<unsigned>(needs_counts ? directory.cells : 0);
+    directory.columns = carver.taken();
+  }
 };
 
-template <class T, bool kCountsTies>
-__global__ void __launch_bounds__(kTableThreads)
-    meet_in_table(const __grid_constant__ Params p, const __grid_constant__ Members<T> members, const Table<T> table) {
-  const int reduce = p.options.reduce;
-  const Arrivals<T> own(p, members, table.directory);
-  if (!Scalar<T>::kIsFloat && is_additive(reduce)) {
+template <class T>
+__device__ void sum_integers(const Params& p, const Members<T>& members, const Table<T>& table,
+                             const Targets<T>& targets) {
+  meet_members(p, members, table.directory, [&](const Arrivals<T>& own) {
 #pragma unroll
     for (int n = 0; n < kMembersPerThread; ++n) {
-      add_to_cell(table.cells, table.counts, own.cells[n], Pack<Cell<T>, 1>{static_cast<Cell<T>>(widen(own.values[n]))},
-                  members.inner.divisor);
+      const bool counts = own.cells[n] == counting_cell(members, table.directory, own.cells[n]);
+      add_to_cell(table.cells, counts ? table.counts : nullptr, own.cells[n],
+                  Pack<Cell<T>, 1>{static_cast<Cell<T>>(widen(own.values[n]))}, members.inner.divisor);
     }
-    return;
-  }
-  const auto seen = own.look_up(table.cells);
+  });
+  table.directory.for_each_cell([&](unsigned cell, unsigned target) {
+    conclude_target(kSum, p, members, targets, target, {static_cast<Wide<T>>(table.cells[cell]), 0, 0},
+                    table.counts != nullptr ? table.counts[counting_cell(members, table.directory, cell)] : 1);
+  });
+}
+
+template <class T>
+__device__ void find_extremes(const Params& p, const Members<T>& members, const Table<T>& table,
+                              const Targets<T>& targets) {
+  const int reduce = seeks_least(p.options.reduce) ? kMin : kMax;
+  const auto meet = [&](auto visit) {
+    meet_members(p, members, table.directory, [&](const Arrivals<T>& own) {
+      const auto seen = own.look_up(table.cells);
 #pragma unroll
-  for (int n = 0; n < kMembersPerThread; ++n) {
-    const unsigned at = own.cells[n];
-    if (at == kNoTarget) continue;
-    if constexpr (kCountsTies) {
-      if (reaches(reduce, widen(own.values[n]), from_cell<T>(reduce, seen[n]))) atomicAdd(&table.counts[at], 1);
-    } else {
-      const Cell<T> cell = to_cell<T>(reduce, widen(own.values[n]));
-      if (cell > seen[n]) atomicMax(&table.cells[at], cell);
-      if (!Scalar<T>::kIsFloat && cell == 0) atomicMax(&table.counts[at], 1);
-    }
-  }
-}
-
-template <class T>
-__global__ void __launch_bounds__(kTableThreads)
-    conclude_table(const __grid_constant__ Params p, const Members<T> members, const Table<T> table,
-                   const Targets<T> targets) {
-  const int reduce = p.options.reduce;
-  const unsigned target = table.directory.own_target();
-  if (target == kNoTarget) return;
-  const Cell<T> cell = table.cells[cuda::global_thread()];
-  const unsigned count = table.counts != nullptr ? table.counts[cuda::global_thread()] : 0;
-  const bool adds = !Scalar<T>::kIsFloat && is_additive(reduce);
-  const unsigned arrived = adds && table.counts != nullptr ? count : adds || cell != 0 || count != 0;
-  conclude_target(adds                  ? kSum
-                  : seeks_least(reduce) ? kMin
-                                        : kMax,
-                  p, members, targets, target,
-                  {adds ? static_cast<Wide<T>>(cell) : from_cell<T>(reduce, cell), 0, count}, arrived);
-}
-
-template <class T>
-void launch(const Context& context, const Problem& given) {
-  const Params& p = given.params;
-  const bool adds = is_additive(p.options.reduce);
-  const bool counts =
-      adds ? p.options.reduce == kMean || p.options.include_self == 0 : p.has_record != 0 || !Scalar<T>::kIsFloat;
-  Table<T> table{};
-  const auto carve = [&](Carver& carver, Long cells) {
-    table.cells = carver.take<Cell<T>>(cells);
-    table.counts = carver.take<unsigned>(counts ? cells : 0);
+      for (int n = 0; n < kMembersPerThread; ++n) {
+        if (own.cells[n] != kNoTarget) visit(own.cells[n], widen(own.values[n]), seen[n]);
+      }
+    });
   };
-  run_with_table<T>(context, given, carve,
-                    [&](const Problem& problem, const Members<T>& members, Directory directory, cuda::Grid over_members,
-                        cuda::Grid over_cells) {
-                      table.directory = directory;
-                      cuda::launch(context, meet_in_table<T, false>, over_members, p, members, table);
-                      if constexpr (Scalar<T>::kIsFloat) {
-                        if (counts) cuda::launch(context, meet_in_table<T, true>, over_members, p, members, table);
-                      }
-                      cuda::launch(context, conclude_table<T>, over_cells, p, members, table, Targets<T>(problem, 1));
-                    });
+  meet([&](unsigned cell, Wide<T> value, Cell<T> seen) {
+    const Cell<T> offered = to_cell<T>(reduce, value);
+    if (offered > seen) atomicMax(&table.cells[cell], offered);
+    if (!Scalar<T>::kIsFloat && offered == 0) atomicMax(&table.counts[cell], 1);
+  });
+  if (Scalar<T>::kIsFloat && table.counts != nullptr) {
+    meet([&](unsigned cell, Wide<T> value, Cell<T> best) {
+      if (reaches(reduce, value, from_cell<T>(reduce, best))) atomicAdd(&table.counts[cell], 1);
+    });
+  }
+  table.directory.for_each_cell([&](unsigned cell, unsigned target) {
+    const unsigned count = table.counts != nullptr ? table.counts[cell] : 0;
+    conclude_target(reduce, p, members, targets, target, {from_cell<T>(reduce, table.cells[cell]), 0, count},
+                    table.cells[cell] != 0 || count != 0);
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(cuda::kPhasedThreads, 2)
+    meet_by_atomics(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
+                    const __grid_constant__ Table<T> table, const __grid_constant__ Targets<T> targets) {
+  clear_table(p, members, table.directory);
+  cuda::end_phase();
+  if constexpr (!Scalar<T>::kIsFloat) {
+    if (is_additive(p.options.reduce)) return sum_integers(p, members, table, targets);
+  }
+  find_extremes(p, members, table, targets);
 }
 
 }  // namespace
@@ -113,7 +111,10 @@ bool atomics_applies(const Problem& problem) {
 }
 
 void run_atomics(const Context& context, const Problem& problem) {
-  with_type(problem.dtype, [&](auto element) { launch<decltype(element)>(context, problem); });
+  with_type(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    run_with_table<meet_by_atomics<T>, T>(context, problem, Table<T>{});
+  });
 }
 
 }  // namespace millpond::scatter

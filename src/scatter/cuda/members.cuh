@@ -51,6 +51,12 @@ struct Members {
       targets[n] = targets[n] < slots.divisor ? targets[n] * inner.divisor + lanes[n] : kNoTarget;
   }
 
+  __device__ T value_at(const Params& p, int number) const {
+    const int column = inner.peel(number);
+    const int entry = entries.peel(number);
+    return src[offset_of({number, entry, column}, p.src)];
+  }
+
   __device__ Three target_at(int number) const {
     const int column = inner.peel(number);
     const int slot = slots.peel(number);

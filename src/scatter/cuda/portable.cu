@@ -1,5 +1,5 @@
 // The portable kernels, built for CUDA.
-#include "runtime/cuda/launcher.cuh"
+#include "runtime/cuda/radix_sort.cuh"
 #include "scatter/cuda/kernels.cuh"
 #include "scatter/launches.h"
 

@@ -2,7 +2,7 @@
 // Owner:      a thread owns one vector of one target, or of one chunk that lies within a single group.
 // Repeatable: the sort is stable, and each owner combines its members in sorted order.
 // Cost:       the sort, and then each row of src is read once, with several rows in flight per thread.
-#include "runtime/cuda/launcher.cuh"
+#include "runtime/cuda/radix_sort.cuh"
 #include "scatter/cuda/targets.cuh"
 #include "scatter/launches.h"
 

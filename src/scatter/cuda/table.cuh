@@ -1,6 +1,8 @@
-// A table of integers in global memory, in which the members of each target meet by atomics.
+// A table of integers in global memory, in which the members of each target meet by atomics. A kernel clears it,
+// fills it and concludes from it in the phases of one launch.
 #pragma once
 
+#include "runtime/cuda/cooperative.cuh"
 #include "runtime/cuda/launcher.cuh"
 #include "runtime/cuda/peers.cuh"
 #include "scatter/cuda/members.cuh"
@@ -8,8 +10,8 @@
 
 namespace millpond::scatter {
 
-inline constexpr int kTableThreads = 256;
 inline constexpr int kMembersPerThread = 4;
+inline constexpr int kMembersPerBlock = kMembersPerThread * cuda::kPhasedThreads;
 
 // Each target has a cell of its own number. But if few targets have members, each member has a cell, and a target
 // uses that of any one of its members, so that nothing is cleared or read for the rest.
@@ -17,46 +19,42 @@ struct Directory {
   unsigned* cell_by_target;  // Null unless it is sparse.
   unsigned* target_by_cell;
   unsigned cells;
+  Carver::Span columns;  // All that must start as zeros.
 
+  __device__ bool is_sparse() const { return cell_by_target != nullptr; }
   __device__ unsigned cell_of(unsigned target) const {
-    return cell_by_target == nullptr || target == kNoTarget ? target : cell_by_target[target];
+    return is_sparse() && target != kNoTarget ? cell_by_target[target] : target;
   }
 
-  // The target of the cell that this thread concludes.
-  __device__ unsigned own_target() const {
-    const Long cell = cuda::global_thread();
-    if (cell >= cells) return kNoTarget;
-    if (cell_by_target == nullptr) return cell;
-    return cell_of(target_by_cell[cell]) == cell ? target_by_cell[cell] : kNoTarget;
+  // Calls `visit(cell, target)` for the cells that are in use.
+  template <class Visit>
+  __device__ void for_each_cell(Visit visit) const {
+    cuda::for_each_in_grid(cells, [&](unsigned cell) {
+      const unsigned target = is_sparse() ? target_by_cell[cell] : cell;
+      if (cell_of(target) == cell) visit(cell, target);
+    });
   }
 };
 
 template <class T>
-__global__ void __launch_bounds__(kTableThreads)
-    offer_cells(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
-                const Directory directory) {
-  const int cell = cuda::global_thread();
-  if (cell >= members.count) return;
-  T value[1];
-  unsigned target[1];
-  unsigned entry[1];
-  members.read(p, cell, 0, members.count, value, target, entry);
-  directory.target_by_cell[cell] = target[0];
-  if (target[0] != kNoTarget) directory.cell_by_target[target[0]] = cell;
+__device__ void clear_table(const Params& p, const Members<T>& members, const Directory& directory) {
+  cuda::for_each_in_grid(static_cast<Long>(directory.columns.bytes / sizeof(uint4)),
+                         [&](Long at) { static_cast<uint4*>(directory.columns.memory)[at] = {}; });
+  if (!directory.is_sparse()) return;
+  cuda::for_each_in_grid(members.count, [&](int cell) {
+    T value[1];
+    unsigned target[1];
+    unsigned entry[1];
+    members.read(p, cell, 0, members.count, value, target, entry);
+    directory.target_by_cell[cell] = target[0];
+    if (target[0] != kNoTarget) directory.cell_by_target[target[0]] = cell;
+  });
 }
 
 template <class T>
 struct Arrivals {
   T values[kMembersPerThread];
   unsigned cells[kMembersPerThread];
-
-  __device__ Arrivals(const Params& p, const Members<T>& members, const Directory& directory) {
-    unsigned entries[kMembersPerThread];
-    members.read(p, blockIdx.x * kTableThreads * kMembersPerThread + threadIdx.x, kTableThreads, members.count, values,
-                 cells, entries);
-#pragma unroll
-    for (unsigned& cell : cells) cell = directory.cell_of(cell);
-  }
 
   // What each member's cell holds, past the L1 cache, which does not see other blocks' atomics.
   template <class Word>
@@ -67,6 +65,26 @@ struct Arrivals {
     return seen;
   }
 };
+
+// A whole phase: calls `visit(arrivals)` until every member has arrived. A warp's lanes call it together.
+template <class T, class Visit>
+__device__ void meet_members(const Params& p, const Members<T>& members, const Directory& directory, Visit visit) {
+  for (int first = blockIdx.x * kMembersPerBlock; first < members.count; first += gridDim.x * kMembersPerBlock) {
+    Arrivals<T> own;
+    unsigned entries[kMembersPerThread];
+    members.read(p, first + threadIdx.x, cuda::kPhasedThreads, members.count, own.values, own.cells, entries);
+#pragma unroll
+    for (unsigned& cell : own.cells) cell = directory.cell_of(cell);
+    visit(own);
+  }
+  cuda::end_phase();
+}
+
+// The targets of a row all have as many members, so where their cells are side by side only the first counts them.
+template <class T>
+__device__ unsigned counting_cell(const Members<T>& members, const Directory& directory, unsigned cell) {
+  return directory.is_sparse() ? cell : members.inner.quotient(cell) * members.inner.divisor;
+}
 
 // Adds to a cell's sums, and to its count if there is one. Atomics on one address take turns, so a warp whose lanes
 // share cells, as with a sorted index, adds up first. Every lane must call it.
@@ -80,7 +98,9 @@ __device__ void add_to_cell(Word* sums, unsigned* counts, unsigned cell, Pack<Wo
   }
   if (cell == kNoTarget) return;
 #pragma unroll
-  for (int n = 0; n < N; ++n) atomicAdd(sums + Long{cell} * N + n, terms[n]);
+  for (int n = 0; n < N; ++n) {
+    if (terms[n] != 0) atomicAdd(sums + Long{cell} * N + n, terms[n]);
+  }
   if (counts != nullptr) atomicAdd(counts + cell, __popc(peers));
 }
 
@@ -92,32 +112,25 @@ __device__ void conclude_target(int reduce, const Params& p, const Members<T>& m
   targets.template store<true>(reduce, p, at, targets.template load_self<1>(p, at, arrived > 0), all, arrived);
 }
 
-// Carves the table's columns by `carve(Carver&, cells)` and clears them. Then it calls
-// `body(problem, members, directory, grid over the members, grid over the cells)`.
-template <class T, class Carve, class Body>
-void run_with_table(const Context& context, const Problem& given, Carve&& carve, Body&& body) {
+// `table.carve(carver)` takes the table's columns, once its directory has the number of cells.
+template <auto kKernel, class T, class Table>
+void run_with_table(const Context& context, const Problem& given, Table table) {
   const Long count = given.params.entries * given.lanes();
   const Long targets = target_count(&given.params);
   const bool sparse = is_sparse(given);
-  Directory directory{nullptr, nullptr, static_cast<unsigned>(sparse ? count : targets)};
-  Carver::Span table{};
-  const auto carve_all = [&](Carver& carver) {
-    carve(carver, directory.cells);
-    table = carver.taken();
+  Directory& directory = table.directory;
+  directory.cells = static_cast<unsigned>(sparse ? count : targets);
+  const auto carve = [&](Carver& carver) {
+    table.carve(carver, given.params);
     directory.cell_by_target = carver.take<unsigned>(sparse ? targets : 0);
     directory.target_by_cell = carver.take<unsigned>(sparse ? count : 0);
   };
   cuda::Launcher launcher(context);
-  run_staged(launcher, given, carve_all, [&](const Problem& problem) {
-    const Members<T> members(context, problem);
-    const cuda::Grid over_cells = cuda::grid_for(directory.cells, kTableThreads);
-    cuda::check(cudaMemsetAsync(table.memory, 0, table.bytes, cuda::stream_of(context)));
-    if (sparse) {
-      copy_self_to_out(launcher, problem);
-      cuda::launch(context, offer_cells<T>, over_cells, problem.params, members, directory);
-    }
-    body(problem, members, directory, cuda::grid_for(ceil_div<Long>(count, kMembersPerThread), kTableThreads),
-         over_cells);
+  run_staged(launcher, given, carve, [&](const Problem& problem) {
+    if (sparse) copy_self_to_out(launcher, problem);
+    const Long blocks = greater(ceil_div<Long>(count, kMembersPerBlock), ceil_div<Long>(directory.cells, cuda::kPhasedThreads));
+    cuda::launch_phases<kKernel>(context, blocks, problem.params, Members<T>(context, problem), table,
+                                 Targets<T>(problem, 1));
   });
 }
 

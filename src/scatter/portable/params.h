@@ -23,7 +23,8 @@ struct Keying {
   Walk walk;
   Long limit, slot_step;  // Of `dim` in the output.
   Long slots;
-  Long is_int32;
+  int is_int32;
+  int wraps;  // A negative value counts from the end.
 };
 
 struct Params {
@@ -47,8 +48,9 @@ MP_FN Three element_at(P p, Long rows, Long id) {
 // A bad value gets the key `slots`, which nothing owns.
 template <class Faults, class K>
 MP_FN unsigned checked_key(Faults faults, K keying, Long entry, Long first_slot, Long value) {
-  if (static_cast<unsigned long>(value) < static_cast<unsigned long>(keying->limit)) {
-    return static_cast<unsigned>(first_slot) + static_cast<unsigned>(value) * static_cast<unsigned>(keying->slot_step);
+  const Long place = value < 0 && keying->wraps != 0 ? value + keying->limit : value;
+  if (static_cast<unsigned long>(place) < static_cast<unsigned long>(keying->limit)) {
+    return static_cast<unsigned>(first_slot) + static_cast<unsigned>(place) * static_cast<unsigned>(keying->slot_step);
   }
   report_fault(faults, Fault{value, keying->limit, entry, false});
   return static_cast<unsigned>(keying->slots);

@@ -50,9 +50,12 @@ bool read_keys(const Problem& problem, cpu::FaultLog* faults, Range<Long> entrie
                            : read_rows(problem.index64(), keying, entries, keys)) {
     return true;
   }
-  for (Long entry = entries.begin; entry < entries.end; ++entry)
-    *keys++ = key_of(problem.index32(), problem.index64(), faults, &keying, entry);
-  return false;
+  bool are_good = true;  // Negative values may be.
+  for (Long entry = entries.begin; entry < entries.end; ++entry) {
+    *keys = key_of(problem.index32(), problem.index64(), faults, &keying, entry);
+    are_good &= *keys++ < keying.slots;
+  }
+  return are_good;
 }
 
 }  // namespace MILLPOND_ISA

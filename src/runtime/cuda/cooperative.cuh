@@ -1,0 +1,55 @@
+// Kernels of several phases. All their blocks are resident at once, so a barrier, which costs the host nothing, takes
+// the place of a launch. The number of blocks depends on the device, and so may not show in a result.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include <array>
+#include <atomic>
+
+#include "runtime/call.h"
+#include "runtime/cuda/launch.cuh"
+
+namespace millpond::cuda {
+
+// For workspace that holds something of each block.
+inline constexpr int kMostPhasedBlocks = 512;
+// Large blocks, as a barrier takes longer for each block that meets it.
+inline constexpr int kPhasedThreads = 512;
+
+__device__ inline void end_phase() { cooperative_groups::this_grid().sync(); }
+
+// Shares the numbers [0, count) among the grid's threads.
+template <class Int, class Visit>
+__device__ void for_each_in_grid(Int count, Visit visit) {
+  for (Long id = global_thread(); id < count; id += Long{gridDim.x} * kPhasedThreads) visit(static_cast<Int>(id));
+}
+
+inline int device_attribute(const Context& context, cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, context.device_index));
+  return value;
+}
+
+// With as many of the `wanted` blocks as fit. The arguments must have the types of the kernel's parameters.
+template <auto kKernel, class... Arguments>
+void launch_phases(const Context& context, Long wanted, const Arguments&... arguments) {
+  static_assert(std::is_same_v<decltype(kKernel), void (*)(Arguments...)>);
+  static std::array<std::atomic<int>, kMaxDevices> resident_blocks{};
+  std::atomic<int>& resident = resident_blocks[context.device_index];
+  if (resident == 0) {
+    int each = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kKernel, kPhasedThreads, 0));
+    resident = lesser(each * device_attribute(context, cudaDevAttrMultiProcessorCount), kMostPhasedBlocks);
+  }
+  void* addresses[] = {const_cast<Arguments*>(&arguments)...};
+  // A stream may be confined to a part of the device.
+  for (auto blocks = static_cast<unsigned>(clamped<Long>(wanted, 1, resident));; blocks /= 2) {
+    const cudaError_t error =
+        cudaLaunchCooperativeKernel(kKernel, blocks, kPhasedThreads, addresses, 0, stream_of(context));
+    if (error != cudaErrorCooperativeLaunchTooLarge || blocks == 1) return check(error);
+    cudaGetLastError();
+  }
+}
+
+}  // namespace millpond::cuda
