@@ -60,6 +60,7 @@ test-sanitize: build
 
 bench: build
 	@$(call with,bench) "$$python" -m millpond bench $(ARGS)
+	@$(if $(if $(ARGS),,$(has_gpu)),$(call with,bench) "$$python" -m millpond bench --steps)
 
 bench-check: build
 	@$(call with,build) "$$python" scripts/bench_check.py $(ARGS)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from tqdm import tqdm
 
 import millpond
+from millpond._bench.models import import_geometric
 
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 ON_CUDA = DEVICE == "cuda"
@@ -60,31 +60,12 @@ def box_head() -> Task:
     return Task(BoxHead(images, channels).to(DEVICE), (list(boxes),), labels, autocast=ON_CUDA)
 
 
-class GraphSage(nn.Module):
-    """Each layer joins a node's features with the mean of its neighbours'."""
-
-    def __init__(self, widths: list[int]) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(2 * given, made) for given, made in itertools.pairwise(widths))
-
-    def forward(self, x: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
-        for number, layer in enumerate(self.layers):
-            x = x.relu() if number > 0 else x
-            messages = x.index_select(0, sources)
-            index = targets[:, None].expand_as(messages)
-            x = layer(
-                torch.cat([x, torch.zeros_like(x).scatter_reduce(0, index, messages, "mean", include_self=False)], 1)
-            )
-        return x
-
-
 def graph_sage() -> Task:
+    """PyTorch Geometric's own model."""
     nodes, edges = (169_343, 2_315_598) if ON_CUDA else (5_000, 60_000)
-    sources, targets = (
-        torch.randperm(nodes, device=DEVICE)[(torch.rand(edges, device=DEVICE) ** 2 * nodes).long()] for _ in range(2)
-    )
-    inputs = torch.randn(nodes, 128, device=DEVICE), sources, targets
-    return Task(GraphSage([128, 128, 128, 40]).to(DEVICE), inputs, torch.randint(40, (nodes,), device=DEVICE))
+    pairs = torch.randperm(nodes, device=DEVICE)[(torch.rand(2, edges, device=DEVICE) ** 2 * nodes).long()]
+    model = import_geometric().nn.GraphSAGE(128, 128, 3, 40).to(DEVICE)
+    return Task(model, (torch.randn(nodes, 128, device=DEVICE), pairs), torch.randint(40, (nodes,), device=DEVICE))
 
 
 class Trainer:

@@ -20,6 +20,7 @@ BUILD = {
     "numpy": "numpy",
     "nanobind": "nanobind>=2.4",
     "tqdm": "tqdm",
+    "torch_geometric": "torch-geometric",
 }
 NEEDS = {
     "build": BUILD,
@@ -35,7 +36,6 @@ NEEDS = {
     "full": {
         "timm": "timm",
         "skimage": "scikit-image",
-        "torch_geometric": "torch-geometric",
         "jax": "jax",
         "onnxscript": "onnxscript",
         "build": "build",

@@ -4,7 +4,7 @@
 set -euo pipefail
 seconds="$1"
 shift
-[ $# -gt 0 ] || set -- pool roi scatter
+[ $# -gt 0 ] || set -- graph pool roi scatter
 cd build/address
 for family in "$@"; do
   mkdir -p "corpus/$family"

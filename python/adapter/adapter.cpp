@@ -5,6 +5,8 @@
 
 #include <map>
 
+#include "adapter/gather.h"
+#include "adapter/graph.h"
 #include "adapter/kernel.h"
 #include "adapter/pool.h"
 #include "adapter/roi.h"
@@ -19,9 +21,14 @@ std::map<std::pair<std::string, std::string>, Slot>& slots() {
   return all;
 }
 
+// Compiled graphs call our operators through this overload, so that their calls can be counted.
+constexpr std::string_view kCompiled = ".compiled";
+
 const Route* find_route(const std::string& name) {
   static const auto& routes = *[] {
     auto* all = new std::vector<Route>;
+    gather::add_routes(*all);
+    graph::add_routes(*all);
     pool::add_routes(*all);
     roi::add_routes(*all);
     scatter::add_routes(*all);
@@ -85,9 +92,10 @@ const char* millpond_remember_general(const char* name, const char* key) {
   return reporting([&] {
     Slot& slot = slots()[{name, key}];
     if (slot.general) return;
-    const Route* route = find_route(name);
+    const Route* route = find_route(std::string(name).substr(0, std::string_view(name).find(kCompiled)));
     TORCH_CHECK(route != nullptr, "the adapter has no route for ", name);
     slot.route = *route;
+    slot.route.name = name;
     slot.key = c10::parseDispatchKey(key);
     slot.general = handle_of(name).getComputedKernelForDispatchKey(slot.key);
   });
@@ -112,7 +120,8 @@ void millpond_stand_aside(bool aside) { stands_aside = aside; }
 
 void millpond_count(void (*report)(const char* name, std::int64_t served, std::int64_t passed_on)) {
   for (const auto& [where, slot] : slots()) {
-    if (slot.family != 0 && slot.served + slot.passed_on > 0) report(where.first.c_str(), slot.served, slot.passed_on);
+    const bool is_counted = slot.family != 0 || where.first.find(kCompiled) != std::string::npos;
+    if (is_counted && slot.served + slot.passed_on > 0) report(where.first.c_str(), slot.served, slot.passed_on);
   }
 }
 

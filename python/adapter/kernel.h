@@ -42,7 +42,7 @@ class Kernel final : public c10::OperatorKernel {
     switch (is_plain ? serve(request, arguments[0]) : has_names(arguments) ? Outcome::kNeverOurs : Outcome::kUnfit) {
       case Outcome::kUnfit: return slot_.general->callBoxed(operation, keys, stack);
       case Outcome::kNeverOurs:
-        if (is_on_device_key_) slot_.passed_on.fetch_add(1, std::memory_order_relaxed);
+        if (is_on_device_key_ && !slot_.route.is_selective) slot_.passed_on.fetch_add(1, std::memory_order_relaxed);
         return pass_to_stock(operation, keys, stack);
       case Outcome::kPassesAutocast: return pass_autocast(operation, stack);
       case Outcome::kServed:
@@ -111,7 +111,7 @@ class Kernel final : public c10::OperatorKernel {
       if (slot_.family != 0 && is_never_ours(first.toTensor())) return Outcome::kNeverOurs;
       const bool is_on_autocast_key = !is_on_autograd_key_ && !is_on_device_key_;
       (is_on_autocast_key ? slot_.route.check : slot_.route.serve)(request);
-      return is_on_autocast_key ? Outcome::kPassesAutocast : Outcome::kServed;
+      return request.is_declined ? Outcome::kNeverOurs : is_on_autocast_key ? Outcome::kPassesAutocast : Outcome::kServed;
     } catch (const Unfit&) {
       return Outcome::kUnfit;
     }

@@ -48,7 +48,11 @@ class Request {
     (results.emplace_back(std::forward<Values>(values)), ...);
   }
 
+  // Hands the call to stock, at less cost than Unfit.
+  void decline() { is_declined = true; }
+
   const bool is_on_autograd_key;
+  bool is_declined = false;
   c10::SmallVector<c10::IValue, 2> results;
 
  private:
@@ -61,6 +65,7 @@ struct Route {
   std::string name;  // With its namespace and overload.
   Serve serve = nullptr;
   Serve check = nullptr;  // On the autocast key: only throws Unfit if `serve` would.
+  bool is_selective = false;  // Most of its calls are stock's, and are not counted.
 };
 
 // Stands for a second result that was not asked for.

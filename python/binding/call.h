@@ -100,6 +100,7 @@ Enum enumerator(const std::array<std::string_view, N>& names, const char* argume
   throw nb::value_error(message.c_str());
 }
 
+void bind_graph(nb::module_& module);
 void bind_pool(nb::module_& module);
 void bind_roi(nb::module_& module);
 void bind_scatter(nb::module_& module);

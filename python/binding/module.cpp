@@ -64,6 +64,7 @@ NB_MODULE(_core, module) {
   module.def("instruction_set", [] { return millpond::cpu::name_of(millpond::cpu::best_isa()); });
   module.def("limit_instruction_set", millpond::cpu::limit_isa);
   module.def("last_kernel", millpond::last_kernel);
+  millpond::binding::bind_graph(module);
   millpond::binding::bind_pool(module);
   millpond::binding::bind_roi(module);
   millpond::binding::bind_scatter(module);

@@ -56,6 +56,17 @@ nb::object plan_for(const Runtime& runtime, nb::handle index, std::int64_t size)
   return call.run(operators::scatter_plan, call.view("index", index), size).plan;
 }
 
+bool accumulate_at(const Runtime& runtime, nb::handle self, int first_axis, const nb::list& indices, nb::handle values) {
+  Call call(runtime, "index_put");
+  const TensorView out = call.view("self", self);
+  operators::Subscript subscript{first_axis, {}};
+  for (const nb::handle index : indices) subscript.indices.emplace_back(call.view("index", index));
+  const TensorView terms = call.view("values", values);
+  bool fits = false;
+  call.run([&](Call& caller) { fits = operators::accumulate_at(caller, out, subscript, terms); });
+  return fits;
+}
+
 }  // namespace
 
 void bind_scatter(nb::module_& module) {
@@ -64,6 +75,7 @@ void bind_scatter(nb::module_& module) {
   module.def("scatter_reduce", forward, any, any, any, any, optional, optional, any, any);
   module.def("scatter_backward", backward);
   module.def("scatter_plan", plan_for);
+  module.def("accumulate_at", accumulate_at);
 }
 
 }  // namespace millpond::binding

@@ -1,4 +1,4 @@
-"""Pooling, ROI operators and scatter reductions that are fast, accurate and bitwise repeatable.
+"""Pooling, ROI operators, scatter reductions and message passing that are fast, accurate and bitwise repeatable.
 
 `millpond.enable()` routes PyTorch's and torchvision's operators here. The functions can also be called directly.
 """
@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from millpond._errors import check_errors
+from millpond._graph import Edges, aggregate, edge_dot
 from millpond._pool import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from millpond._torch.roi_modules import RoIAlign, RoIAlignRotated
 
 __all__ = [
+    "Edges",
     "MultiScaleRoIAlign",
     "RoIAlign",
     "RoIAlignRotated",
@@ -60,11 +62,13 @@ __all__ = [
     "adaptive_max_pool2d_with_indices",
     "adaptive_max_pool3d",
     "adaptive_max_pool3d_with_indices",
+    "aggregate",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
     "check_errors",
     "disable",
+    "edge_dot",
     "enable",
     "fractional_max_pool2d",
     "fractional_max_pool2d_with_indices",

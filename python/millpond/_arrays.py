@@ -6,12 +6,13 @@ These are the `Operators` of millpond._frameworks.
 import contextlib
 import importlib
 import math
+import operator
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Concatenate, ParamSpec, TypeVar
 
 from millpond import _core
-from millpond._options import Array, RoiOptions, ScatterOptions
+from millpond._options import Array, Graph, GraphCounts, GraphOptions, GraphTensors, RoiOptions, ScatterOptions
 from millpond._windows import Divisor, Windows, per_axis
 
 _Arguments = ParamSpec("_Arguments")
@@ -201,6 +202,63 @@ def scatter_into(
         _scatter(self, index, src, plan, out, options)
     else:
         out[...] = scatter(self, index, src, plan, options)
+
+
+def _promoted(name: str, like: Array, *arrays: Array) -> list[Array]:
+    arrays = tuple(_readable(name, like, each) for each in arrays)
+    dtype = _namespace(like).result_type(*arrays)
+    return [each if each.dtype == dtype else each.astype(dtype) for each in arrays]
+
+
+def aggregate(x: Array, weight: Array, graph: Graph, reduce: str) -> Array:
+    x, weight, *_ = *_promoted("aggregate", graph.by_target, *(each for each in (x, weight) if each is not None)), None
+    if reduce in ("amax", "amin"):
+        out, _ = _call(x, _core.aggregate_extremes, x, weight, graph.by_target, graph.counts, reduce)
+        return out
+    options = GraphOptions(graph.counts, 1 if weight is None else weight.ndim, reduce, "targets")
+    return _call(x, _core.aggregate, GraphTensors(x, weight, None, graph.by_target), options)
+
+
+def edge_dot(a: Array, b: Array, graph: Graph) -> Array:
+    a, b = _promoted("edge_dot", graph.by_target, a, b)
+    options = GraphOptions(graph.counts, a.ndim - 1, "sum", "edges")
+    return _call(a, _core.aggregate, GraphTensors(a, None, b, graph.by_target), options)
+
+
+def sort_edges(source: Array, target: Array, counts: GraphCounts) -> Array:
+    return _call(source, _core.sort_edges, source, _readable("Edges", source, target), counts.sources, counts.targets)
+
+
+def reverse_edges(by_target: Array, counts: GraphCounts) -> Array:
+    return _call(by_target, _core.reverse_edges, by_target, counts)
+
+
+def may_train() -> bool:
+    return False
+
+
+def trains(array: Array) -> bool:
+    return False
+
+
+def is_saving_a_program() -> bool:
+    return False
+
+
+def outlives_the_call(array: Array) -> bool:
+    return True
+
+
+def as_size(size: int) -> int:
+    return operator.index(size)
+
+
+def moved(array: Array, device: object) -> Array:
+    if _is_jax(array):
+        return array.to_device(device)
+    if device not in ("cpu", getattr(array, "device", "cpu")) or (device == "cpu" and _library_of(array) == "cupy"):
+        raise ValueError(f"to: device is {device!r}, but only PyTorch's and JAX's arrays can be moved")
+    return array
 
 
 def as_index(name: str, like: Array, index: Array) -> Array:

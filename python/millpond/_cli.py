@@ -14,7 +14,7 @@ import millpond
 from millpond import _core
 from millpond._counts import FAMILIES
 
-_CONTESTANTS = ("torch", "torch-det", "compiled", "cudnn", "onnxruntime", "millpond", "enabled")
+_CONTESTANTS = ("torch", "torch-det", "compiled", "sparse", "cudnn", "onnxruntime", "millpond", "enabled")
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -48,7 +48,7 @@ def _check(_: argparse.Namespace) -> int:
 
 
 def _bench(args: argparse.Namespace) -> int:
-    needed = ["torch", "torchvision", "tqdm", *["matplotlib"] * bool(args.chart)]
+    needed = ["torch", "torchvision", "tqdm", *["matplotlib"] * bool(args.chart), *["torch_geometric"] * args.steps]
     needed += ["onnx", "onnxruntime"] * ("onnxruntime" in args.contestants)
     missing = [name for name in needed if not importlib.util.find_spec(name)]
     if missing:
@@ -73,6 +73,7 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--only", default="", metavar="REGEX", help="the rows whose family/name/dtype/layout matches")
     bench.add_argument("--sweep", action="store_true", help="random problems in place of well-known models' layers")
     bench.add_argument("--host", action="store_true", help="the host time of calls on tiny tensors")
+    bench.add_argument("--steps", action="store_true", help="training steps of whole models, eager and compiled")
     bench.add_argument("--recorded", metavar="FILE", help="an earlier --json file, for the peers that are not run")
     bench.add_argument("--json", metavar="FILE")
     bench.add_argument("--chart", metavar="FILE", help="a .png or .svg of the speed-ups")

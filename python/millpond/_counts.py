@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-FAMILIES = ("pool", "roi", "scatter")
+FAMILIES = ("pool", "roi", "scatter", "gather", "graph")
 
 
 class Counts(NamedTuple):

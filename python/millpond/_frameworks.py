@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
-from millpond._options import Array, RoiOptions, ScatterOptions
+from millpond._options import Array, Graph, GraphCounts, RoiOptions, ScatterOptions
 from millpond._windows import Divisor, Windows
 
 
@@ -25,6 +25,20 @@ class Operators(Protocol):
 
     def as_index(self, name: str, like: Array, index: Array, /) -> Array:
         """Makes an array of a list."""
+
+    def aggregate(self, x: Array, weight: Array, graph: Graph, reduce: str, /) -> Array: ...
+    def edge_dot(self, a: Array, b: Array, graph: Graph, /) -> Array: ...
+    def sort_edges(self, source: Array, target: Array, counts: GraphCounts, /) -> Array: ...
+    def reverse_edges(self, by_target: Array, counts: GraphCounts, /) -> Array: ...
+    def may_train(self) -> bool: ...
+    def trains(self, array: Array, /) -> bool: ...
+    def is_saving_a_program(self) -> bool: ...
+    def outlives_the_call(self, array: Array, /) -> bool:
+        """Whether results made from it now are real, and may be kept for later calls."""
+
+    def as_size(self, size: int, /) -> int: ...
+    def moved(self, array: Array, device: object, /) -> Array:
+        """The array itself if it is there already."""
 
     def own_copy(self, index: Array, /) -> Array: ...
     def sort(self, index: Array, size: int, /) -> Array:

@@ -1,4 +1,4 @@
-"""What a ROI or scatter call is told besides its arrays, and what a scatter's backward pass reads."""
+"""What a ROI, scatter or graph call is told besides its arrays, and what a scatter's backward pass reads."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -56,3 +56,41 @@ class ScatterSaved(NamedTuple):
     plan: Array = None
     record: Array = None
     out: Array = None
+
+
+PLACES = ("sources", "edges", "targets")
+
+
+class GraphCounts(NamedTuple):
+    sources: int
+    edges: int
+    targets: int
+
+
+class Graph(NamedTuple):
+    """Sorted edges, as Edges in millpond/graph.h."""
+
+    counts: GraphCounts
+    by_target: Array
+    by_source: Array = None
+
+
+class GraphTensors(NamedTuple):
+    """The factors of a sum over edges, by place; the edges; and for an extreme, the call that set the shares."""
+
+    at_sources: Array
+    at_edges: Array
+    at_targets: Array
+    by_target: Array
+    by_source: Array = None
+    x: Array = None
+    weight: Array = None
+    out: Array = None
+    ties: Array = None
+
+
+class GraphOptions(NamedTuple):
+    counts: Sequence[int]  # By place.
+    edge_rank: int  # Of what belongs to the edges.
+    reduce: str
+    to: str  # The place of the result.

@@ -32,6 +32,11 @@ class ScatterPlan:
         """The number of targets."""
         return self._size
 
+    def to(self, device: object) -> "ScatterPlan":
+        """The same plan on a device."""
+        index = operators_for(self._index).moved(self._index, device)
+        return self if index is self._index else ScatterPlan(index, self._size)
+
     def _index_and_sort(self) -> tuple[Array, Array]:
         if self._sorted is None and (sort := operators_for(self._index).sort(self._index, self._size)) is not None:
             self._sorted = sort

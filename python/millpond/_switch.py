@@ -37,10 +37,10 @@ class _Restore:
 
 
 def enable(only: str | Iterable[str] | None = None) -> _Restore:
-    """Routes PyTorch's and torchvision's pooling, ROI and scatter operators to millpond, in every thread.
+    """Routes PyTorch's and torchvision's pooling, ROI, scatter and gather operators to millpond, in every thread.
 
-    `only` names the families to route, of "pool", "roi" and "scatter"; the others go back to stock. In a `with`
-    statement, leaving the block restores what was routed before it.
+    `only` names the families to route, of "pool", "roi", "scatter", "gather" and "graph", which is PyTorch Geometric's
+    layers; the others go back to stock. In a `with` statement, leaving the block restores what was routed before it.
 
     The first call on a machine compiles the native adapter, which takes half a minute. The first that routes a family
     needs other threads to run no operators; with the adapter, later calls do not.

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "millpond/graph.h"
 #include "millpond/pool.h"
 #include "millpond/roi.h"
 #include "millpond/scatter.h"
@@ -97,6 +98,47 @@ void scatter_backward(Caller& caller, const ConstTensorView& grad, const ConstTe
 // The plan for a 1-D index, which serves every call that spreads it along other axes.
 void scatter_plan(Caller& caller, const ConstTensorView& index, std::int64_t size);
 
+// Indices that stand side by side, as in x[:, i, j].
+struct Subscript {
+  int first_axis = 0;
+  std::vector<ConstTensorView> indices;
+};
+
+// These two return false, and have done nothing, if the call is malformed or needs a copy first.
+// self[subscript] += values, however often an element is named.
+bool accumulate_at(Caller& caller, const TensorView& self, const Subscript& subscript, const ConstTensorView& values);
+// self[subscript], on CUDA.
+bool gather_rows(Caller& caller, const ConstTensorView& self, const Subscript& subscript, bool is_index_select);
+
+// See src/graph/products.h.
+enum class Place { kSources, kEdges, kTargets };
+
+struct GraphCounts {
+  std::int64_t sources, edges, targets;
+};
+
+struct GraphTensors {
+  OptionalView at_sources, at_edges, at_targets;
+  ConstTensorView by_target;
+  OptionalView by_source;
+  OptionalView x, weight, out, ties;  // Of the extremes that set the shares.
+};
+
+struct GraphOptions {
+  GraphCounts counts;
+  int edge_rank;  // Of what belongs to the edges.
+  Reduce reduce;
+  Place to;
+};
+
+void sort_edges(Caller& caller, const ConstTensorView& source, const ConstTensorView& target, std::int64_t sources,
+                std::int64_t targets);
+void reverse_edges(Caller& caller, const ConstTensorView& by_target, const GraphCounts& counts);
+void aggregate(Caller& caller, const GraphTensors& tensors, const GraphOptions& options);
+// The record is the ties.
+void aggregate_extremes(Caller& caller, const ConstTensorView& x, const OptionalView& weight,
+                        const ConstTensorView& by_target, const GraphCounts& counts, Reduce reduce);
+
 // Why the CUDA kernels cannot run on this device and what would mend that, or null if they can.
 const char* cuda_obstacle(Caller& caller);
 
@@ -108,6 +150,7 @@ inline constexpr std::array<std::string_view, 6> kMethodNames = {"roi_align", "r
                                                                  "roi_pool",  "ps_roi_align",  "ps_roi_pool"};
 inline constexpr std::array<std::string_view, 8> kReduceNames = {"sum",  "mean",      "prod",      "amax",
                                                                  "amin", "first_max", "first_min", "logsumexp"};
+inline constexpr std::array<std::string_view, 3> kPlaceNames = {"sources", "edges", "targets"};
 
 template <class Enum, std::size_t N>
 std::optional<Enum> named(const std::array<std::string_view, N>& names, std::string_view name) {
@@ -136,6 +179,12 @@ struct Table {
   MP_TABLE_ENTRY(roi_backward);
   MP_TABLE_ENTRY(scatter_reduce);
   MP_TABLE_ENTRY(scatter_backward);
+  MP_TABLE_ENTRY(accumulate_at);
+  MP_TABLE_ENTRY(gather_rows);
+  MP_TABLE_ENTRY(sort_edges);
+  MP_TABLE_ENTRY(reverse_edges);
+  MP_TABLE_ENTRY(aggregate);
+  MP_TABLE_ENTRY(aggregate_extremes);
   MP_TABLE_ENTRY(cuda_obstacle);
 };
 #undef MP_TABLE_ENTRY

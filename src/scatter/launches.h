@@ -4,7 +4,7 @@
 #include "runtime/sorting.h"
 #include "scatter/portable/backward.h"
 #include "scatter/portable/forward.h"
-#include "scatter/staging.h"
+#include "scatter/keep_self.h"
 
 namespace millpond::scatter {
 
@@ -45,11 +45,7 @@ struct SortedEntries {
   unsigned* starts = nullptr;
 
   SortedEntries(const Problem& problem, int chunk_bits) : params(problem.params) {
-    // A level is a launch. It is worth one if it can shorten an owner's work severalfold.
-    constexpr int kMostLevels = 3;
-    constexpr Long kLeastChunks = 8;
-    params.chunk_bits = chunk_bits;
-    while (params.levels < kMostLevels && chunks_at(&params, params.levels + 1) >= kLeastChunks) ++params.levels;
+    plan_chunks(&params, chunk_bits);
     // A record is written for every target anyway. Otherwise, visiting every slot only pays if it replaces a copy.
     const bool wide = params.inner >= 32;
     params.by_entries = params.has_record == 0 && params.slots > params.entries && (params.in_place != 0 || !wide);

@@ -6,26 +6,21 @@
 
 #include "millpond/scatter.h"
 #include "runtime/call.h"
+#include "runtime/staging.h"
 #include "scatter/portable/params.h"
 
 namespace millpond::scatter {
 
 enum class Operation { kPlan, kReduce, kSrcGradient, kSelfGradient };
 
-enum Role { kSelf, kSrc, kOut, kGradOut, kResult, kRoles };
-
-// A tensor whose strides do not reduce to three. The kernels use a contiguous copy of it in the workspace.
-struct Staged {
-  Role role;
-  TensorView original;
-};
+enum Role : int { kSelf, kSrc, kOut, kGradOut, kResult, kRoles };
 
 struct Problem {
   Operation operation = Operation::kReduce;
   DType dtype = DType::kFloat32;
   Params params{};
   std::array<void*, kRoles> data{};  // Only the written role's is written.
-  std::vector<Staged> staged;
+  std::vector<Staged> staged;             // The tensors whose strides do not reduce to three.
   const void* index = nullptr;
   unsigned* plan = nullptr;  // The sorted keys, then the entries in that order. Written by kPlan alone.
   unsigned* tallies = nullptr;

@@ -8,6 +8,7 @@
 
 #include "core/choice.h"
 #include "core/dtype.h"
+#include "millpond/graph.h"
 #include "millpond/pool.h"
 #include "millpond/roi.h"
 #include "millpond/scatter.h"
@@ -164,6 +165,33 @@ TEST_F(Api, TheKernelNamedIsTheOneThatRunsWithoutAWorkspace) {
   const auto channels_last = [](TensorView view) { return view.strides = channels_last_strides(view.shape), view; };
   ASSERT_TRUE(max_pool(context, channels_last(input.view()), windows, channels_last(output.view())).ok());
   EXPECT_STREQ(last_kernel(), "direct");
+}
+
+TEST_F(Api, MessagesPassBothWays) {
+  Tensor<std::int64_t> source({3});
+  Tensor<std::int64_t> target({3});
+  source.values = {1, 0, 1};
+  target.values = {2, 2, 0};
+  Tensor<int> by_target({sorted_edges_length(3, 3)});
+  Tensor<int> by_source({sorted_edges_length(3, 2)});
+  ASSERT_TRUE(sort_edges(context, source.view(), target.view(), 2, 3, by_target.view()).ok());
+  Edges edges{2, 3, by_target.view()};
+
+  Tensor<float> x({2});
+  Tensor<float> weight({3});
+  Tensor<float> out({3});
+  x.values = {10, 100};
+  weight.values = {1, 2, 3};
+  const AggregateParams params{Reduce::kMean, weight.view()};
+  ASSERT_TRUE(aggregate(context, x.view(), edges, params, out.view()).ok());
+  EXPECT_EQ(out.values, (std::vector<float>{300, 0, 60}));
+
+  Tensor<float> grad({3}, 1);
+  EXPECT_FALSE(aggregate_x_backward(context, grad.view(), edges, params, {}, x.view()).ok());
+  ASSERT_TRUE(reverse_edges(context, edges, by_source.view()).ok());
+  edges.by_source = by_source.view();
+  ASSERT_TRUE(aggregate_x_backward(context, grad.view(), edges, params, {}, x.view()).ok());
+  EXPECT_EQ(x.values, (std::vector<float>{1, 3.5}));
 }
 
 TEST_F(Api, ACallersPoolIsAskedForNoMoreRangesThanThereMayBeThreads) {

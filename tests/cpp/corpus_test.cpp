@@ -22,6 +22,7 @@ void replay(void (*family)(Draw&)) {
   EXPECT_GT(tuned_calls() - before, kInputs / 3);
 }
 
+TEST(Corpus, Graph) { replay(fuzz_graph); }
 TEST(Corpus, Pool) { replay(fuzz_pool); }
 TEST(Corpus, Roi) { replay(fuzz_roi); }
 TEST(Corpus, Scatter) { replay(fuzz_scatter); }

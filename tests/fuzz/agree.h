@@ -18,6 +18,7 @@ bool agrees(Draw& draw, std::initializer_list<const char*> kernels, const std::v
 // How many calls so far were compared after a tuned kernel ran.
 Long tuned_calls();
 
+void fuzz_graph(Draw& draw);
 void fuzz_pool(Draw& draw);
 void fuzz_roi(Draw& draw);
 void fuzz_scatter(Draw& draw);

@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import shutil
 
@@ -11,6 +12,7 @@ from support import FLOATS, INSTRUCTION_SETS
 
 import millpond
 from millpond import _core
+from millpond._bench.models import import_geometric
 from millpond._torch import adapter, definitions
 
 # How many problems each property test draws, as a multiple of its own count.
@@ -100,6 +102,13 @@ def api(request):
     if request.param == "enabled":
         millpond.enable()
     return millpond if request.param == "millpond" else stock_api()
+
+
+@pytest.fixture
+def geometric():
+    if importlib.util.find_spec("torch_geometric") is None:
+        pytest.skip("PyTorch Geometric is not installed")
+    return import_geometric()
 
 
 def skip_without_adapter():

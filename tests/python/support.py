@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import torch
 
+import millpond
 from millpond import _core
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -78,6 +79,17 @@ def assert_close(actual, expected, scale=None):
 def assert_same_bits(first, second):
     as_bytes = [each.detach().cpu().contiguous().flatten().view(torch.uint8) for each in (first, second)]
     assert torch.equal(*as_bytes), "bits differ"
+
+
+def strides_of(tensor):
+    """Those that are ever taken."""
+    return [step for length, step in zip(tensor.shape, tensor.stride(), strict=True) if length > 1 and tensor.numel()]
+
+
+def served_by(function):
+    before = millpond.stats()["served"]
+    function()
+    return {name for name, count in millpond.stats()["served"].items() if count != before.get(name)}
 
 
 class Forced:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from calls import CALLS, STOCK, stock_api
+from support import served_by
 from torch.testing import assert_close
 
 import millpond
@@ -15,12 +16,6 @@ from millpond._torch import routes_pool, routes_scatter
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def served_by(function):
-    before = millpond.stats()["served"]
-    function()
-    return {name for name, count in millpond.stats()["served"].items() if count != before.get(name)}
 
 
 def pool_and_scatter():

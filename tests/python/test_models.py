@@ -50,19 +50,9 @@ def test_mask_rcnn_takes_the_same_step(device):
     assert millpond.stats()["passed_on"] == before["passed_on"]
 
 
-@pytest.fixture
-def geometric():
-    try:
-        return pytest.importorskip("torch_geometric.nn", reason="PyTorch Geometric is not installed")
-    except AttributeError as error:
-        if error.obj is not torch.jit:
-            raise
-        pytest.skip("this PyTorch Geometric cannot be imported without TorchScript, which this torch lacks")
-
-
 @pytest.mark.parametrize("name", ["GraphSAGE", "GAT", "GIN"])
 def test_graph_networks_match_stock_and_repeat(device, geometric, name):
-    model = getattr(geometric, name)(16, 32, 2, 4).to(device)
+    model = getattr(geometric.nn, name)(16, 32, 2, 4).to(device)
     x, edges = torch.randn(3000, 16, device=device), (torch.rand(2, 40000, device=device) ** 2 * 3000).long()
 
     def train():

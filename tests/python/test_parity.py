@@ -8,7 +8,7 @@ import pytest
 import torch
 from calls import STOCK, stock_api
 from drawn_calls import FAMILIES, outcome_of
-from support import FLOATS, LAYOUTS, assert_same_bits, described, pick
+from support import FLOATS, LAYOUTS, assert_same_bits, described, pick, strides_of
 from torch.testing import assert_close
 
 import millpond
@@ -26,11 +26,6 @@ def attempt(call, api, seed):
         if not call.is_malformed and api is not STOCK:
             raise
         return refusal
-
-
-def strides_of(tensor):
-    """Those that are ever taken."""
-    return [step for length, step in zip(tensor.shape, tensor.stride(), strict=True) if length > 1 and tensor.numel()]
 
 
 def gradient_keeps_its_own_layout(call, number, result):

@@ -14,7 +14,7 @@ import millpond
 from millpond._bench.clock import Clock
 from millpond._bench.workloads import Problem
 
-PEERS = ("torch", "torch-det", "compiled", "cudnn", "onnxruntime")
+PEERS = ("torch", "torch-det", "compiled", "sparse", "cudnn", "onnxruntime")
 OURS = ("millpond", "enabled")
 
 
@@ -118,10 +118,20 @@ def _measure(
     }
 
 
+def takes_part(name: str, family: str, problem: Problem) -> bool:
+    if (
+        family == "roi"
+    ):  # The compiler calls torchvision's kernel, and deterministic mode is 30 times slower or refuses.
+        return name == "torch" or name in OURS
+    return problem.by_matrix is not None if name == "sparse" else (name, family) != ("millpond", "gather")
+
+
 def contest(clock: Clock, name: str, problem: Problem, expected: Reference) -> dict[str, Any]:
     """Times, peak memory and whether it was wrong; or why it refused, as a peer may for a dtype or determinism."""
 
     def forward(*inputs: Tensor) -> Tensor:
+        if name == "sparse" and problem.by_matrix is not None:
+            return problem.by_matrix(*inputs)
         return problem.call(_APIS.get(name, _STOCK), *inputs)
 
     if name == "compiled":

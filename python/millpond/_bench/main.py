@@ -5,14 +5,15 @@ import importlib
 import json
 import pathlib
 import re
+import sys
 
 import torch
 import torchvision
 from tqdm import tqdm
 
-from millpond._bench import cudnn, host, report, sweeps, workloads
+from millpond._bench import cudnn, graph_workloads, host, report, steps, sweeps, workloads
 from millpond._bench.clock import Clock
-from millpond._bench.contest import PEERS, contest, floors, reference
+from millpond._bench.contest import PEERS, contest, floors, reference, takes_part
 
 _CPU_SHRINK = 16
 
@@ -25,13 +26,20 @@ def run(args: argparse.Namespace) -> int:
         {row["label"]: row for row in json.loads(pathlib.Path(args.recorded).read_text())} if args.recorded else {}
     )
     title = f"{torch.cuda.get_device_name() if device == 'cuda' else device}, torch {torch.__version__}"
-    print(f"{title}, torchvision {torchvision.__version__}. Microseconds, forward / forward + backward.")
+    print(f"{title}, torchvision {torchvision.__version__}")
+    if args.steps:
+        if device != "cuda":
+            sys.exit(f"millpond bench: the device is {device}, but --steps needs CUDA")
+        for line in steps.lines(args.only):
+            print(line, flush=True)
+        return 0
+    print("Microseconds, forward / forward + backward.")
     if args.host:
         print(*host.lines(device), sep="\n")
         return 0
     chosen = [
         (label, workload, dtype, layout)
-        for workload in (sweeps.sweep(shrink) if args.sweep else workloads.WORKLOADS)
+        for workload in (sweeps.sweep(shrink) if args.sweep else workloads.WORKLOADS + graph_workloads.WORKLOADS)
         for dtype, layout in workload.variants
         if re.search(args.only, label := workload.label(dtype, layout))
     ]
@@ -48,8 +56,7 @@ def run(args: argparse.Namespace) -> int:
             elif name == "onnxruntime":
                 peer = importlib.import_module("millpond._bench.onnx_runtime")
                 row[name] = peer.contest(clock, problem, expected.output)
-            # For ROI the compiler calls torchvision's kernel, and deterministic mode is 30 times slower or refuses.
-            elif workload.family != "roi" or name not in PEERS[1:]:
+            elif takes_part(name, workload.family, problem):
                 row[name] = contest(clock, name, problem, expected)
         rows.append(row)
         tqdm.write(report.line(row))

@@ -43,7 +43,10 @@ def summary(rows: Sequence[Row]) -> Iterator[str]:
         own = [row for row in rows if row["family"] == family]
         for name in (name for name in OURS if name in own[0] and all_right(own)):
             for mode in MODES:
-                pairs = [(name, "floor"), *((peer, name) for peer in ("torch", "cudnn", "onnxruntime", "best peer"))]
+                pairs = [
+                    (name, "floor"),
+                    *((peer, name) for peer in ("torch", "sparse", "cudnn", "onnxruntime", "best peer")),
+                ]
                 yield f"{family} {mode}: " + "; ".join(filter(None, (_ratio(own, mode, *pair) for pair in pairs)))
 
 
@@ -53,7 +56,7 @@ def chart(rows: Sequence[Row], title: str, path: str) -> None:
 
     gains: dict[tuple[str, str], list[float]] = {}
     for row in rows:
-        ours = row.get("enabled") or row.get("millpond", {})
+        ours = row.get("millpond" if row["family"] == "graph" else "enabled") or row.get("millpond", {})
         if "train" in ours and "train" in row.get("torch", {}):
             gains.setdefault(tuple(row["label"].split("/")[:2]), []).append(row["torch"]["train"] / ours["train"])
     figure = Figure(figsize=(10, 3.6), layout="constrained")

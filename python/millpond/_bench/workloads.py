@@ -23,6 +23,7 @@ class Problem:
     reads_whole_input: bool = True  # False: only sampled parts of the inputs are read
     pooling: tuple[str, Any, Any] | None = None  # (function, args, kwargs), for peers that have their own interface
     roi_align: tuple[Tensor, int, float, Any] | None = None  # (boxes, output size, scale, kwargs), likewise
+    by_matrix: Callable[[Tensor], Tensor] | None = None  # the same as a product with a sparse matrix
 
 
 @dataclasses.dataclass

@@ -1,12 +1,13 @@
 """Defines torch.ops.millpond, and lays the adapter over it."""
 
 import functools
+import itertools
 from typing import NoReturn
 
 import torch
 
 from millpond._errors import IndexOutOfRange
-from millpond._torch import adapter, internals, pool, roi, runtime, scatter
+from millpond._torch import adapter, graph, internals, pool, roi, runtime, scatter
 from millpond._torch.primitive import Composite, define
 
 
@@ -15,6 +16,7 @@ def _raise_index_error(message: str) -> NoReturn:
 
 
 _OPERATORS = (
+    *graph.OPERATORS,
     *pool.OPERATORS,
     *roi.OPERATORS,
     *scatter.OPERATORS,
@@ -35,11 +37,18 @@ def _library() -> torch.library.Library:
     return library
 
 
+@functools.cache
 def _cover(native: adapter.Adapter | None) -> None:
-    if native is not None:
-        names = [each.schema.partition("(")[0] for each in _OPERATORS if each.is_in_adapter]
-        keys = [kind + device for device in runtime.NATIVE_KEYS for kind in ("", "Autograd")]
-        native.cover([adapter.Slot(f"millpond::{name}", key) for name in names for key in keys])
+    if native is None:
+        return
+    slots = []
+    for description, device in itertools.product(_OPERATORS, runtime.NATIVE_KEYS):
+        name = "millpond::" + description.schema.partition("(")[0]
+        if description.is_in_adapter:
+            slots += [adapter.Slot(name, device), adapter.Slot(name, f"Autograd{device}")]
+        if description.is_in_adapter and not isinstance(description, Composite):
+            slots.append(adapter.Slot(f"{name}.compiled", device))
+    native.cover(slots)
 
 
 def define_all() -> None:

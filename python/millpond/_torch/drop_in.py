@@ -18,6 +18,8 @@ from millpond._torch import (
     definitions,
     internals,
     patches,
+    pyg,
+    routes_gather,
     routes_pool,
     routes_roi,
     routes_scatter,
@@ -26,7 +28,12 @@ from millpond._torch import (
 )
 from millpond._version import __version__
 
-_ROUTES = {"pool": routes_pool.ROUTES, "roi": routes_roi.ROUTES, "scatter": routes_scatter.ROUTES}
+_ROUTES = {
+    "pool": routes_pool.ROUTES,
+    "roi": routes_roi.ROUTES,
+    "scatter": routes_scatter.ROUTES,
+    "gather": routes_gather.ROUTES,
+}
 
 
 class _Installation:
@@ -54,6 +61,8 @@ class _Installation:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=internals.OVERRIDE_WARNING)
             for kernel in self._kernels:
+                if kernel.route.serve is None:
+                    continue
                 name = kernel.slot.operator.partition("::")[2]
                 self._libraries[-1].impl(name, kernel, kernel.slot.key, with_keyset=True, allow_override=True)
 
@@ -92,7 +101,7 @@ def switch_to(wanted: frozenset[str]) -> None:
     families = frozenset(filter(_has_operators, wanted))
     if families:
         native, device_keys = definitions.define_all_with_adapter(), runtime.keys_to_route()
-    for family in families:
+    for family in families & _ROUTES.keys():
         if family not in _installed:
             _installed[family] = _Installation(family, device_keys, native)
         _installed[family].complete()
@@ -104,5 +113,6 @@ def switch_to(wanted: frozenset[str]) -> None:
             installation.remove()
             del _installed[family]
     for patch in patches.PATCHES:
-        patch.apply() if patch.family in families else patch.remove()
+        patch.apply() if patch.families & families else patch.remove()
+    pyg.apply() if "graph" in families else pyg.remove()
     _separate_compiled_graphs(families)

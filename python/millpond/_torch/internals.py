@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ try:
     from torch._subclasses.fake_tensor import FakeTensor as _FakeTensor
     from torch._subclasses.functional_tensor import FunctionalTensor as _FunctionalTensor
     from torch.autograd.function import _SingleLevelFunction
+    from torch.nn.modules.module import _has_any_global_hook
     from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
     from torch.utils._pytree import tree_leaves as tree_leaves
     from torch.utils._pytree import tree_map_only as tree_map_only
@@ -47,6 +48,7 @@ except (AttributeError, ImportError) as missing:
 
 KeySet: TypeAlias = torch._C.DispatchKeySet
 Operator: TypeAlias = torch._ops.OpOverload
+Packet: TypeAlias = torch._ops.OpOverloadPacket
 SingleLevelFunction = _SingleLevelFunction
 without_modes = _disable_current_modes
 
@@ -100,6 +102,20 @@ def can_be_read(*tensors: Tensor | None) -> bool:
     return are_real(*tensors) and not any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
 
 
+def outlives_the_call(tensor: Tensor) -> bool:
+    """Whether results made from it now are real, and may be kept for later calls."""
+    return can_be_read(tensor) and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def is_saving_a_program() -> bool:
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or _has_any_global_hook())
+
+
 def may_be_recomputed_unwatched(*tensors: Tensor | None) -> bool:
     """Whether only dispatch modes keep these from being plain, in what may be one of a checkpoint's two passes.
 
@@ -131,6 +147,39 @@ def certainly(condition: bool) -> bool:
     return guard_or_false(condition)
 
 
+def is_known(condition: bool) -> bool:
+    """Whether it holds for all sizes that a graph may be given."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+@contextlib.contextmanager
+def faking(example: Tensor) -> Iterator[None]:
+    """Within this, operators make fake tensors that belong with `example`."""
+    with cast(_FakeTensor, example).fake_mode, torch._C._EnablePythonDispatcher(), torch.no_grad():  # type: ignore[attr-defined]
+        yield
+
+
+def is_pure(node: torch.fx.Node) -> bool:
+    """Whether its arguments alone decide its value."""
+    target = node.target
+    if not isinstance(target, Operator) or target.namespace not in ("aten", "prims") or "empty" in target.name():
+        return False
+    return not target._schema.is_mutable and torch.Tag.nondeterministic_seeded not in target.tags
+
+
+def arguments_of(node: torch.fx.Node) -> dict[str, Any]:
+    """By their names in the operator's schema, with its defaults."""
+    schema = cast(Operator, node.target)._schema.arguments
+    defaults = {each.name: each.default_value for each in schema if each.has_default_value()}
+    return defaults | dict(zip((each.name for each in schema), node.args, strict=False)) | dict(node.kwargs)
+
+
+def is_compiling_ahead_of_time() -> bool:
+    return torch.compiler.is_exporting() or sys.modules["torch._inductor.virtualized"].V.aot_compilation is True
+
+
 def forget_compiled_graphs() -> None:
     # Tracing remembers which key's kernel each operator resolved to, and would go on past an override.
     for operator in list(_traced_operators()):
@@ -151,3 +200,7 @@ OVERRIDE_WARNING = "(?s).*Overriding a previously registered kernel"
 # torchvision's functions that have no operator, as (module, name).
 PYRAMID_FUNCTION = ("torchvision.ops.poolers", "_multiscale_roi_align")
 DETERMINISTIC_ROI_ALIGN = ("torchvision.ops.roi_align", "_roi_align")
+
+# The first step of Inductor's passes over a graph that holds both the forward and the backward pass.
+JOINT_GRAPH_STEP = ("torch._inductor.fx_passes.joint_graph", "canonicalize_aten_ir_passes")
+META_OF_A_VALUE = ("val", "tensor_meta", "eager_input_vals", "unbacked_bindings")

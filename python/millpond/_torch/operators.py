@@ -1,37 +1,50 @@
 """The `Operators` of millpond._frameworks, for PyTorch. Importing this defines torch.ops.millpond."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from millpond._torch import definitions, internals
-from millpond._torch.internals import certainly
+from millpond._torch.graph import aggregate, edge_dot, reverse_edges, sort_edges
+from millpond._torch.internals import certainly, is_saving_a_program, outlives_the_call
 from millpond._torch.pool import avg_pool, lp_pool, lp_pool_by_variable, max_pool, max_pool_with_indices, max_unpool
+from millpond._torch.primitive import needs_gradient as trains
 from millpond._torch.primitive import same_library
 from millpond._torch.roi import number_boxes, roi_pool
 from millpond._torch.scatter import own_copy, scatter_into, sort
 from millpond._torch.scatter_operators import scatter
 
 __all__ = [
+    "aggregate",
     "as_index",
+    "as_size",
     "avg_pool",
     "certainly",
+    "edge_dot",
+    "is_saving_a_program",
     "is_variable",
     "lp_pool",
     "lp_pool_by_variable",
     "max_pool",
     "max_pool_with_indices",
     "max_unpool",
+    "may_train",
+    "moved",
     "no_entries",
     "number_boxes",
+    "outlives_the_call",
     "own_copy",
     "promoted_by_autocast",
     "random_like",
+    "reverse_edges",
     "roi_pool",
     "scatter",
     "scatter_into",
     "sort",
+    "sort_edges",
+    "trains",
     "widened_by_autocast",
 ]
 
@@ -58,6 +71,18 @@ def as_index(name: str, like: Tensor, index: object) -> Tensor:
     if isinstance(index, (list, tuple)):
         return torch.tensor(index, dtype=None if index else torch.int64, device=like.device)
     return same_library(name, index)
+
+
+def as_size(size: int) -> int:
+    return size if isinstance(size, (int, torch.SymInt)) else operator.index(size)
+
+
+def moved(tensor: Tensor, device: object) -> Tensor:
+    return tensor.to(device=device)  # type: ignore[call-overload, no-any-return]
+
+
+def may_train() -> bool:
+    return torch.is_grad_enabled()
 
 
 def is_variable(exponent: object) -> bool:

@@ -1,48 +1,53 @@
 """The stock functions that have no operator, and so are replaced by name."""
 
 import functools
-import importlib
 import sys
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from millpond import _core, _pool
-from millpond._torch import internals, routing, runtime
+from millpond._counts import FAMILIES
+from millpond._torch import imports, internals, routing, runtime
+from millpond._torch.compiler.rewrite import rewrite
 from millpond._torch.primitive import shown_to_modes
 from millpond._torch.pyramid import pyramid_roi_align
 from millpond._windows import Ints
 
 
-class Patch:
-    """`replacement` takes the original function, then its arguments. Applying or removing it twice does no harm."""
+def replacing(original: Callable[..., Any], replacement: Callable[..., Any], is_on: Callable[[], bool]) -> Any:
+    """`replacement` takes the original function, then its arguments. Someone may keep the result, so it asks `is_on`."""
 
-    def __init__(self, family: str, module: str, name: str, replacement: Callable[..., Tensor]) -> None:
-        self.family, self._module, self._name, self._replacement = family, module, name, replacement
+    @functools.wraps(original)
+    def patched(*args: object, **kwargs: object) -> object:
+        return replacement(original, *args, **kwargs) if is_on() else original(*args, **kwargs)
+
+    patched.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+    patched._millpond_original = original  # type: ignore[attr-defined]
+    return patched
+
+
+class Patch:
+    """Replaces a module's function while any of `families` is routed. Applying or removing it twice does no harm."""
+
+    def __init__(self, families: Collection[str], module: str, name: str, replacement: Callable[..., object]) -> None:
+        self.families, self._module, self._name, self._replacement = frozenset(families), module, name, replacement
+        self._patched: Any = None
 
     def apply(self) -> None:
-        module = importlib.import_module(self._module)
-        original = getattr(module, self._name)
-        if getattr(original, "_millpond_patch", None) is self:
-            return
+        imports.when_imported(self._module, self._replace)
 
-        @functools.wraps(original)
-        def patched(*args: object, **kwargs: object) -> object:
-            if self.family not in routing.enabled:  # Someone kept it.
-                return original(*args, **kwargs)
-            return self._replacement(original, *args, **kwargs)
-
-        patched.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
-        patched._millpond_patch = self  # type: ignore[attr-defined]
-        self._patched, self._original = patched, original
-        setattr(module, self._name, patched)
+    def _replace(self) -> None:
+        if (current := getattr(sys.modules[self._module], self._name)) is not self._patched:
+            self._patched = replacing(current, self._replacement, lambda: not self.families.isdisjoint(routing.enabled))
+            setattr(sys.modules[self._module], self._name, self._patched)
 
     def remove(self) -> None:
-        module = importlib.import_module(self._module) if hasattr(self, "_patched") else None
-        if module is not None and getattr(module, self._name) is self._patched:
-            setattr(module, self._name, self._original)
+        imports.forget(self._module)
+        if self._patched is not None and getattr(sys.modules[self._module], self._name) is self._patched:
+            setattr(sys.modules[self._module], self._name, self._patched._millpond_original)
 
 
 def _by_name(name: str, module: str, function: str, args: Sequence[object]) -> routing.Served:
@@ -122,11 +127,17 @@ def _deterministic_roi_align(original: Callable[..., Tensor], input: Tensor, *ar
     return function(input, *args)
 
 
+def _rewrite_graph(original: Callable[[torch.fx.GraphModule], None], module: torch.fx.GraphModule) -> None:
+    original(module)
+    rewrite(module)
+
+
 PATCHES = [
+    Patch(FAMILIES, *internals.JOINT_GRAPH_STEP, _rewrite_graph),
     *(
-        Patch("pool", "torch.nn.functional", name, functools.partial(_lp_pool, name))
+        Patch(["pool"], "torch.nn.functional", name, functools.partial(_lp_pool, name))
         for name in ("lp_pool1d", "lp_pool2d", "lp_pool3d")
     ),
-    Patch("roi", *internals.PYRAMID_FUNCTION, _pyramid),
-    Patch("roi", *internals.DETERMINISTIC_ROI_ALIGN, _deterministic_roi_align),
+    Patch(["roi"], *internals.PYRAMID_FUNCTION, _pyramid),
+    Patch(["roi"], *internals.DETERMINISTIC_ROI_ALIGN, _deterministic_roi_align),
 ]

@@ -5,6 +5,7 @@ where it is loaded, lies over these kernels and takes the plain tensors.
 """
 
 import abc
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from millpond import _core
+from millpond import _core, _counts
 from millpond._torch import internals, outlines, runtime
 
 Saved: TypeAlias = Sequence[Tensor | None]
@@ -86,6 +87,12 @@ def same_library(name: str, argument: object) -> Tensor:
     return argument
 
 
+def for_any_later_call(index: Tensor) -> contextlib.AbstractContextManager[object]:
+    """What is made within is no inference tensor, which could not be saved for a backward pass."""
+    leaves = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled() and internals.are_plain(index)
+    return torch.inference_mode(False) if leaves else contextlib.nullcontext()
+
+
 def absent(like: Tensor) -> Tensor:
     """Stands for a second output that was not asked for. No real one has a single axis of length 0 and this dtype."""
     return like.new_empty(0, dtype=torch.int8)
@@ -145,6 +152,11 @@ def _on_device(kind: type[Primitive[Any]], *args: object) -> object:
     return (output[0], absent(output[0])) if isinstance(output, tuple) and output[1] is None else output
 
 
+def _from_compiled_graph(kind: type[Primitive[Any]], name: str, *args: object) -> object:
+    _counts.general.served[name] += 1
+    return _on_device(kind, *args)
+
+
 def _without_data(kind: type[Primitive[Any]], *args: object) -> object:
     if (examples := outlines.outlines_of(args)) is not None:
         kind(*examples).compute(runtime.NATIVE)  # Refuses what a device would.
@@ -154,9 +166,13 @@ def _without_data(kind: type[Primitive[Any]], *args: object) -> object:
 def _on_autograd(
     kind: type[Primitive[Any]], operator: internals.Operator, keys: internals.KeySet, *args: object
 ) -> object:
+    if internals.is_compiler_tracing(*tensors_in(args)):
+        operator = operator.overloadpacket.compiled
     call, run = kind(*args), functools.partial(internals.redispatch_below_autograd, operator, keys, args)
     reverse, forward = torch.is_grad_enabled(), internals.is_forward_mode_enabled()
-    if not (reverse and any(each.requires_grad for each in call.inputs)) and not internals.forward_mode_is_active():
+    if not (reverse and any(each.requires_grad for each in call.inputs)) and not (
+        call.inputs and internals.forward_mode_is_active()
+    ):
         return run()
     if internals.may_be_recomputed_unwatched(*tensors_in(args)):
         return shown_to_modes(run, lambda: operator(*args))
@@ -187,10 +203,16 @@ def define(library: torch.library.Library, description: type[Primitive[Any]] | C
         for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
             library.impl(name, description.function, key)
         return name
-    name = library.define(description.schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    name = library.define(description.schema, tags=tags)
+    # The same under another name, so that the calls of compiled graphs can be counted. No saved program holds it.
+    compiled = library.define(description.schema.replace("(", ".compiled(", 1), tags=tags) + ".compiled"
     operator = getattr(torch.ops.millpond, name).default
     library.impl(name, functools.partial(_on_device, description), "CompositeExplicitAutograd")
     library.impl(name, functools.partial(_on_autograd, description, operator), "Autograd", with_keyset=True)
     torch.library.register_fake(operator, functools.partial(_without_data, description), lib=library)
     torch.library.register_vmap(operator, functools.partial(_under_vmap, description), lib=library)
+    library.impl(compiled, functools.partial(_from_compiled_graph, description, name), "CompositeExplicitAutograd")
+    library.impl(compiled, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"millpond::{compiled}", functools.partial(_without_data, description), lib=library)
     return name

@@ -55,7 +55,7 @@ def _step(call: routing.Served) -> list[Tensor]:
     in_place = "_." in call.name
     args = [_tensors_in(call.args)[0].clone(), *call.args[1:]] if in_place else call.args
     output = _tensors_in(call.operator(*args, **call.kwargs))[0]
-    leaves = [each for each in _tensors_in(call.args) if each.requires_grad]
+    leaves = [each for each in _tensors_in([call.args, call.kwargs]) if each.requires_grad]
     if not output.requires_grad:
         return [output]
     grads = torch.autograd.grad(output, leaves, torch.ones_like(output), allow_unused=True)
@@ -89,7 +89,7 @@ class Replay:
     def _keep(self, call: routing.Served) -> None:
         key = f"{call.name}({', '.join(map(_describe, [*call.args, *call.kwargs.values()]))})"
         if key not in self._kept:
-            kept = _tensors_in([each.call.args for each in self._kept.values()])
+            kept = _tensors_in([(each.call.args, each.call.kwargs) for each in self._kept.values()])
             if sum(each.untyped_storage().nbytes() for each in kept) > _MOST_KEPT_BYTES:
                 return
             copy = functools.partial(_copy, trains=torch.is_grad_enabled() and not internals.is_below_autograd())

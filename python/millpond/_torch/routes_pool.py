@@ -1,5 +1,6 @@
 """The pooling operators of aten."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from millpond._torch import internals, pool
 from millpond._torch.primitive import needs_gradient
 from millpond._torch.routing import Route, writing_to
-from millpond._windows import Divisor, Windows
+from millpond._windows import Divisor, Windows, per_axis
 
 _Ints = Sequence[int]
 
@@ -43,11 +44,36 @@ def _average(
     return Divisor(count_include_pad, divisor_override), _max_windows(rank, kernel, stride, padding, (), ceil_mode)
 
 
+def _trains(x: Tensor, *_: object) -> bool:
+    """Inductor's gradients of maxima by their indices are slow, or add by atomics."""
+    return needs_gradient(x)
+
+
+def _wins_when_compiled(rank: int, x: Tensor, kernel: _Ints, stride: _Ints = (), *_: object) -> bool:
+    """Inductor fuses a forward pass well, and the gradient too if that has only a few pixels to choose from.
+
+    Device time of a compiled step on an H100 with every maximum ours: GoogLeNet 1.23 times as fast and ResNet-18 1.06,
+    whose windows overlap; a U-Net, whose 2 x 2 windows do not, 0.99.
+    """
+    steps = per_axis(stride or kernel, rank)
+    is_disjoint = all(
+        internals.certainly(step >= size) for step, size in zip(steps, per_axis(kernel, rank), strict=False)
+    )
+    is_small = rank < 3 and internals.certainly(math.prod(per_axis(kernel, rank)) <= 4)
+    return needs_gradient(x) and not (is_disjoint and is_small)
+
+
 def _with_out(
     name: str, serve: Callable[..., Tensor | Sequence[Tensor]], *outs: str, takes: Callable[..., bool] | None = None
 ) -> Iterator[Route]:
     """The overload with `outs` is named after the first."""
-    yield Route(f"aten::{name}", serve, takes, differentiable=outs != ("grad_input",))
+    yield Route(
+        f"aten::{name}",
+        serve,
+        takes,
+        differentiable=outs != ("grad_input",),
+        compiled=_trains if "indices" in outs else None,
+    )
     yield Route(f"aten::{name}.{outs[0]}", writing_to(outs, serve), takes, differentiable=False)
 
 
@@ -77,13 +103,13 @@ def _max_routes(rank: int) -> Iterator[Route]:
     def unpool(x: Tensor, indices: Tensor, output_size: _Ints, *_: _Ints) -> Tensor:
         return pool.max_unpool(x, indices, output_size)
 
-    # Inductor fuses the forward pass of small windows well, but its gradient is slow: see docs/benchmarks.md.
-    yield Route(
-        f"aten::max_pool{rank}d", lambda x, *windows: pool.max_pool(x, None, sliding(*windows)), compiled=needs_gradient
-    )
+    def values(x: Tensor, *windows: _Ints) -> Tensor:
+        return pool.max_pool(x, None, sliding(*windows))  # type: ignore[arg-type]
+
+    yield Route(f"aten::max_pool{rank}d", values, compiled=partial(_wins_when_compiled, rank))
     if rank == 1:
-        yield Route("aten::max_pool1d_with_indices", with_indices)
-        yield Route("aten::adaptive_max_pool1d", adaptive)
+        yield Route("aten::max_pool1d_with_indices", with_indices, compiled=_trains)
+        yield Route("aten::adaptive_max_pool1d", adaptive, compiled=_trains)
         return
     yield from _with_out(f"max_pool{rank}d_with_indices", with_indices, "out", "indices")
     yield from _with_out(f"max_pool{rank}d_with_indices_backward", backward, "grad_input")

@@ -8,6 +8,8 @@ device's key, which is also all that inference mode visits.
 import dataclasses
 import functools
 import math
+import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, cast
 
@@ -35,8 +37,13 @@ class Served(NamedTuple):
 observers: list[Callable[[Served], None]] = []
 
 
-def always(*_: Tensor) -> bool:
+def always(*_: object, **__: object) -> bool:
     return True
+
+
+def trace_compiler(decision: str) -> None:
+    if os.environ.get("MILLPOND_TRACE", "0") not in ("", "0"):
+        print(f"millpond: compiling: {decision}", file=sys.stderr)
 
 
 def count_served(name: str, call: Served) -> None:
@@ -48,16 +55,18 @@ def count_served(name: str, call: Served) -> None:
 @dataclasses.dataclass(frozen=True)
 class Route:
     operator: str  # "namespace::name" or "namespace::name.overload"
-    serve: Callable[..., object]  # Takes the operator's arguments.
+    serve: Callable[..., object] | None  # Takes the operator's arguments. Without it, only the adapter serves, on CUDA.
     takes: Callable[..., bool] | None = None  # Of the same arguments; the rest goes to stock.
     differentiable: bool = True  # False leaves the Autograd key to stock.
     stock_lacks_tangent: Callable[..., bool] | None = None  # Of the same arguments: whether stock's would be 0.
-    # Of its tensors: whether torch.compile should keep our operator, at the cost of the fusion around it.
+    # Of the same arguments: whether torch.compile should keep our operator, at the cost of the fusion around it.
     compiled: Callable[..., bool] | None = None
     widens_boxes: bool = False  # Whether that is all that autocast has to do for our kernels.
+    is_selective: bool = False  # Most of its calls are stock's, and are not counted. `serve` may return None for those.
 
     def slots(self, device_key: str) -> Iterator[Slot]:
         kinds = ["", *["Autograd"] * self.differentiable, *["Autocast"] * self.widens_boxes]
+        kinds = kinds if self.serve is not None or device_key == "CUDA" else []
         return (Slot(self.operator, kind + device_key) for kind in kinds)
 
 
@@ -72,6 +81,7 @@ class Kernel:
         self.family, self.route, self.slot, self._name = family, route, slot, short_name(route.operator)
         namespace, overload = route.operator.partition("::")[0], route.operator.partition(".")[2] or "default"
         self._operator = getattr(getattr(getattr(torch.ops, namespace), self._name), overload)
+        self._function = cast("Callable[..., object]", route.serve)
         try:
             self.stock: StockKernel | None = cast(StockKernel, torch.library.get_kernel(*slot))
         except RuntimeError:
@@ -86,6 +96,8 @@ class Kernel:
             return self._on_autocast(call, on_stock)
         if self.slot.key.startswith("Autograd"):
             return self._on_autograd(keys, call, on_stock)
+        if self.route.is_selective:
+            return self._serve_if_fit(call, on_stock)
         if self._is_ours(call):
             return self._serve(call)
         _counts.general.passed_on[self._name] += 1
@@ -108,6 +120,8 @@ class Kernel:
 
     def _fits(self, call: Served) -> bool:
         """Whether the core takes tensors of this size, by a call on the meta device."""
+        if self.route.is_selective:  # Their functions read values.
+            return False
 
         def without_data(tensor: Tensor) -> Tensor:
             shape, strides = outlines.examples_of(tensor.shape), outlines.examples_of(tensor.stride())
@@ -116,17 +130,27 @@ class Kernel:
         with internals.without_modes():
             args, kwargs = internals.tree_map_only(Tensor, without_data, (call.args, call.kwargs))
             try:
-                self.route.serve(*args, **kwargs)
+                self._function(*args, **kwargs)
             except RuntimeError:
                 return False
         return True
 
     def _serve(self, call: Served) -> object:
         count_served(self._name, call)
-        return self.route.serve(*call.args, **call.kwargs)
+        return self._function(*call.args, **call.kwargs)
+
+    def _serve_if_fit(self, call: Served, on_stock: Callable[[], object]) -> object:
+        if not self._is_ours(call):
+            return on_stock()
+        for observer in observers:  # They need the arguments as they were.
+            observer(call)
+        if (result := self._function(*call.args, **call.kwargs)) is None:
+            return on_stock()
+        _counts.general.served[self._name] += 1
+        return result
 
     def _on_autograd(self, keys: internals.KeySet, call: Served, on_stock: Callable[[], object]) -> object:
-        route, tensors = self.route, tensors_in(call.args)
+        tensors = tensors_in(call.args)
         if internals.are_plain(*tensors):
             return self._serve(call) if self._is_ours(call) else on_stock()
         if tensors[0].layout != torch.strided or tensors[0].is_quantized:
@@ -137,14 +161,18 @@ class Kernel:
             show = functools.partial(self._on_stock, keys, shown, call.kwargs)
             return shown_to_modes(show, lambda: call.operator(*call.args, **call.kwargs))
         elif self._needs_our_derivative(call, tensors) and self._is_ours(call):
-            return route.serve(*call.args, **call.kwargs)
+            return self._function(*call.args, **call.kwargs)
         return on_stock()
 
     def _needs_our_derivative(self, call: Served, tensors: Sequence[Tensor]) -> bool:
         if self.route.stock_lacks_tangent is not None and internals.forward_mode_is_active():
             return self.route.stock_lacks_tangent(*call.args, **call.kwargs)
-        compiled = self.route.compiled
-        return compiled is not None and internals.is_compiler_tracing(*tensors) and compiled(*tensors)
+        if not internals.is_compiler_tracing(*tensors):
+            return False
+        if self.route.compiled is not None and self.route.compiled(*call.args, **call.kwargs):
+            return True
+        trace_compiler(f"{self._name} of {list(tensors[0].shape)} is left to Inductor")
+        return False
 
     def _on_autocast(self, call: Served, on_stock: Callable[[], object]) -> object:
         """torchvision's autocast copies the map to float32 and rounds the result. Our kernels do both as they go."""

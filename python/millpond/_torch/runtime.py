@@ -17,6 +17,7 @@ from millpond._torch import metal, self_test
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _DTYPE_BY_NAME = {name: getattr(torch, name) for name in _NAMES}
 DTYPES = frozenset(_DTYPE_BY_NAME.values())
+FLOATS = frozenset(dtype for dtype in DTYPES if dtype.is_floating_point)
 
 
 def empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:

@@ -17,6 +17,7 @@ from millpond._torch.primitive import (
     Primitive,
     Saved,
     absent,
+    for_any_later_call,
     is_present,
     needs_gradient,
     same_library,
@@ -174,11 +175,13 @@ def scatter_into(
 
 
 def own_copy(index: Tensor) -> Tensor:
-    return index.clone(memory_format=torch.contiguous_format)
+    index = index.as_tensor() if hasattr(index, "as_tensor") else index  # A row of PyG's EdgeIndex is a subclass.
+    with for_any_later_call(index):
+        return index.clone(memory_format=torch.contiguous_format)
 
 
 def sort(index: Tensor, size: int) -> Tensor | None:
-    if not internals.can_be_read(index) or (index.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not internals.outlives_the_call(index):
         return None
     with internals.without_modes(), torch.inference_mode(False):  # It may serve training later.
         return cast(Tensor, _core.scatter_plan(runtime_for("scatter", index), index, size))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from millpond import _core
-from millpond._options import RoiOptions, ScatterOptions, ScatterSaved
+from millpond._options import GraphCounts, GraphOptions, GraphTensors, RoiOptions, ScatterOptions, ScatterSaved
 from millpond._windows import Divisor, InputForm, Windows
 
 _Place = Callable[[Tensor], Tensor]
@@ -59,7 +59,28 @@ def _scatter(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Itera
             yield _core.scatter_backward(runtime, base, saved, src.shape, False, how)
 
 
-_FAMILIES = {"pool": _pool, "roi": _roi, "scatter": _scatter}
+def _gather(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
+    yield from _scatter(runtime, place, dtype)
+    table, numbers = place(_values(dtype, 3, 4, 2)), torch.arange(20, device="cpu")
+    _core.accumulate_at(runtime, table, 0, [place(numbers % 5 - 2), place(numbers % 4)], place(_values(dtype, 20, 2)))
+    yield table
+
+
+def _graph(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
+    if not dtype.is_floating_point:
+        return
+    counts, numbers = GraphCounts(7, 2100, 6), torch.arange(2100, device="cpu")
+    x, weight = place(_values(dtype, 7, 2, 3)), place(_values(dtype, 2100, 2))
+    by_target = _core.sort_edges(runtime, place(numbers % 7), place(numbers**2 % 7 % 5), counts.sources, counts.targets)
+    by_source = _core.reverse_edges(runtime, by_target, counts)
+    out, ties = _core.aggregate_extremes(runtime, x, weight, by_target, counts, "amax")
+    yield out
+    for reduce, to in (("mean", "targets"), ("amax", "sources"), ("sum", "edges")):
+        tensors = GraphTensors(x, weight, out, by_target, by_source, x, weight, out, ties)
+        yield _core.aggregate(runtime, tensors, GraphOptions(counts, 2, reduce, to))
+
+
+_FAMILIES = {"pool": _pool, "roi": _roi, "scatter": _scatter, "gather": _gather, "graph": _graph}
 
 
 def find_fault(family: str, device: str, runtime: _core.Runtime, cpu: _core.Runtime) -> str | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from millpond._options import ScatterOptions, ScatterSaved
+from millpond._torch.internals import certainly
 from millpond._torch.scatter_operators import gather, scatter
 
 
@@ -34,7 +35,7 @@ class Slopes:
         self.of_src: Tensor | float = options.alpha
         if options.passes_self():
             return
-        count = self.total(self.zeros.new_ones(()).expand(src_shape))
+        count = self._count(shape)
         if options.reduce == "mean":
             self.of_self = 1 / (count + options.include_self).clamp(min=1)
             self.of_src = self.spread(self.of_self)
@@ -45,6 +46,21 @@ class Slopes:
         elif options.reads_values():
             self._of_values(options.reduce, saved)
         self.of_self = torch.where(count == 0, 1, self.of_self if options.include_self else self.zeros)
+
+    def _count(self, shape: Sequence[int]) -> Tensor:
+        """Each target's members, counted once along the axes on which the index does not vary."""
+        if certainly(self.zeros.numel() == 0):
+            return self.zeros
+        index, targets, members = self.index, list(shape), list(self.src_shape)
+        for axis, (length, step) in enumerate(zip(index.shape, index.stride(), strict=True)):
+            if (
+                axis != self.dim
+                and certainly(members[axis] == targets[axis])
+                and (certainly(length == 1) or certainly(step == 0))
+            ):
+                index, targets[axis], members[axis] = index[(slice(None),) * axis + (slice(1),)], 1, 1
+        zero, options = self.zeros.new_zeros(()), ScatterOptions("scatter_reduce", self.dim)
+        return scatter(zero.expand(targets), index, (zero + 1).expand(members), None, options).expand(shape)
 
     def total(self, values: Tensor, base: Tensor | None = None, reduce: str = "sum") -> Tensor:
         options = ScatterOptions("scatter_reduce", self.dim, reduce)

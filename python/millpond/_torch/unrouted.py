@@ -22,7 +22,6 @@ _OPERATORS = (
     "_embedding_bag_dense_backward",
     "_ctc_loss_backward",
     "nll_loss2d_forward",
-    "bincount",
     "histc",
     "put_",
 )

@@ -2,6 +2,7 @@
 #include "core/kernel_names.h"
 #include "scatter/cpu/jobs.h"
 #include "scatter/launches.h"
+#include "scatter/subscripts.h"
 
 namespace millpond::scatter {
 namespace {
@@ -49,5 +50,9 @@ void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
 
 // The backward pass is faster in the index's own order, so a plan is never worth keeping for it.
 bool sorts_on(OnCpu /*device*/, const Problem& /*problem*/) { return false; }
+
+void run_on(OnCpu /*device*/, const Context& context, const Subscripts& subscripts) {
+  if (last_stage() == Stage::kRun) join_subscripts<cpu::Launcher>(context, subscripts);
+}
 
 }  // namespace millpond::scatter

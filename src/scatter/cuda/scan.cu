@@ -6,7 +6,6 @@
 #include "runtime/cuda/launcher.cuh"
 #include "runtime/cuda/peers.cuh"
 #include "scatter/cuda/targets.cuh"
-#include "scatter/staging.h"
 
 namespace millpond::scatter {
 namespace {

@@ -4,7 +4,6 @@
 // Cost:       with a plan, entries go in sorted order, so the rows of a group are read from memory once.
 #include "runtime/cuda/launcher.cuh"
 #include "scatter/cuda/targets.cuh"
-#include "scatter/staging.h"
 
 namespace millpond::scatter {
 namespace {

@@ -6,7 +6,7 @@
 #include "runtime/cuda/launcher.cuh"
 #include "runtime/cuda/peers.cuh"
 #include "scatter/cuda/members.cuh"
-#include "scatter/staging.h"
+#include "scatter/keep_self.h"
 
 namespace millpond::scatter {
 

@@ -3,6 +3,7 @@
 
 #include "scatter/portable/backward.h"
 #include "scatter/portable/forward.h"
+#include "scatter/portable/subscripts.h"
 
 // For: int32
 template <class T>
@@ -48,4 +49,12 @@ kernel void run_scatter_self_gradient(device const T* grad_out, device const T* 
                                       device const unsigned* tallies, device const Wide<T>* factors,
                                       device T* grad_self, MP_LAUNCH(scatter::Params)) {
   MP_RUN(scatter::scatter_self_gradient, grad_out, self, out, tallies, factors, grad_self);
+}
+
+// For: int32
+template <class T>
+kernel void run_scatter_subscripts(device const int* first32, device const Long* first64, device const int* second32,
+                                   device const Long* second64, device Long* places, device Long* faults,
+                                   MP_LAUNCH(scatter::SubscriptParams)) {
+  MP_RUN(scatter::scatter_subscripts, first32, first64, second32, second64, places, faults);
 }

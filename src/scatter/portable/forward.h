@@ -37,6 +37,17 @@ MP_FN Long first_chunk_at(P p, int level) {
   return first;
 }
 
+// Sets the levels, and returns the number of chunks in all. A level is a launch, and is worth one if it can shorten an
+// owner's work severalfold.
+template <class P>
+MP_FN Long plan_chunks(P p, int chunk_bits) {
+  const int most_levels = 3;
+  const Long least_chunks = 8;
+  p->chunk_bits = chunk_bits;
+  while (p->levels < most_levels && chunks_at(p, p->levels + 1) >= least_chunks) ++p->levels;
+  return first_chunk_at(p, p->levels + 1);
+}
+
 template <class P>
 MP_FN Long chunk_position(P p, Long chunk, Three lane) {
   return (chunk * p->outer + lane.outer) * p->inner + lane.inner;

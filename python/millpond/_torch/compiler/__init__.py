@@ -1,0 +1,1 @@
+"""The pass over torch.compile's graphs: see rewrite.py."""
