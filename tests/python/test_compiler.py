@@ -131,6 +131,14 @@ def test_layers_over_one_graph_share_its_sorts():
     assert (operators["millpond.sort_edges.compiled"], operators["millpond.aggregate.compiled"]) == (2, 6)
 
 
+def test_messages_that_are_written_out_share_their_sorts_too(cuda):
+    def layers(x, w, s, t):
+        return UNFUSED["difference"](UNFUSED["difference"](x, w, s, t) / 1000, w, s, t) / 1000
+
+    operators = rewritten(layers, sample(cuda, 70_000))
+    assert operators["millpond.sort_edges.compiled"] == 2 and "millpond.scatter_reduce.compiled" not in operators
+
+
 def test_sizes_that_depend_on_data():
     def masked(x, w, s, t):
         keep = w > 0
@@ -160,12 +168,12 @@ def test_inductor_gives_stocks_results_without_atomics(device, name):
 IMAGE_LAYERS = {
     "overlapping maximum": (lambda x: F.max_pool2d(x, 3, 2, 1), True),
     "adaptive maximum": (lambda x: F.adaptive_max_pool2d(x, 3), True),
-    "dilated maximum": (lambda x: F.max_pool2d(x, 2, 2, dilation=2), None),
-    "disjoint maximum": (lambda x: F.max_pool2d(x, 2), None),
+    "dilated maximum": (lambda x: F.max_pool2d(x, 2, 2, dilation=2), True),
+    "disjoint maximum": (lambda x: F.max_pool2d(x, 2), False),
     "volume": (lambda x: F.max_pool3d(x, 2), True),
-    "line": (lambda x: F.max_pool1d(x[0], 2), None),
+    "line": (lambda x: F.max_pool1d(x[0], 2), False),
     "average": (lambda x: F.avg_pool2d(x, 3, 1, 1), False),
-    "adaptive average": (lambda x: F.adaptive_avg_pool2d(x, 3), None),
+    "adaptive average": (lambda x: F.adaptive_avg_pool2d(x, 3), False),
     "unpooling": (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), True),
 }
 
@@ -179,7 +187,7 @@ def test_inductor_pools_without_atomics(device, name):
     with millpond.enable():
         results, code = compile_and_run(lambda x, *_: layer(x), inputs)
     assert_close(results, expected)
-    assert "atomic_add" not in code and is_ours in (None, "torch.ops.millpond" in code)
+    assert "atomic_add" not in code and is_ours == ("torch.ops.millpond" in code)
 
 
 @pytest.mark.slow

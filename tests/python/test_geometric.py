@@ -54,6 +54,11 @@ LAYERS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _every_softmax_is_long_enough(monkeypatch):
+    monkeypatch.setattr(pyg_layers, "LEAST_SCORES", dict.fromkeys(pyg_layers.LEAST_SCORES, 1))
+
+
 def neighbours_alone(nn):
     class Neighbours(nn.MessagePassing):
         def forward(self, x, edge_index):
@@ -256,7 +261,7 @@ import sys, torch, millpond
 millpond.enable()
 assert "torch_geometric" not in sys.modules
 from millpond._bench.models import import_geometric
-import_geometric().nn.GAT(4, 4, 1)(torch.ones(2, 4), torch.tensor([[0], [1]]))
+import_geometric().nn.GAT(4, 4, 1)(torch.ones(2, 4), torch.randint(2, (2, 2**16)))
 assert {"aggregate", "softmax"} <= millpond.stats()["served"].keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)

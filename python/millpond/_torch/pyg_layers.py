@@ -6,9 +6,10 @@ Each function returns None for a call that it does not know to be the same, and 
 import functools
 import inspect
 import math
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,8 +37,14 @@ SCALED_NEIGHBOURS = {
     "CFConv": _Ranks(2, 2),
 }
 _REDUCTIONS = {"SumAggregation": "sum", "MeanAggregation": "mean", "MaxAggregation": "amax", "MinAggregation": "amin"}
-_HOOKS = [f"_{step}_forward{when}_hooks" for step in ("propagate", "message", "aggregate") for when in ("", "_pre")]
-_STEPS = ("aggregate", "update", "_index_select", "_check_input")
+_hooks_of = operator.attrgetter(
+    *(f"_{step}_forward{when}_hooks" for step in ("propagate", "message", "aggregate") for when in ("", "_pre"))
+)
+_STEPS = ("message", "aggregate", "update", "_index_select", "_check_input")
+_steps_of = operator.attrgetter(*_STEPS)
+_PLAIN = (Tensor, torch.nn.Parameter)
+# Our softmax passes through Python, which takes longer than PyG's few operators on fewer scores than these.
+LEAST_SCORES = {"cpu": 2**14, "gpu": 2**20}
 
 Layer = Any  # A MessagePassing. PyG may not be installed.
 
@@ -48,40 +55,47 @@ def _name_in_pyg(thing: Callable[..., object]) -> str:
     return thing.__qualname__ if is_pyg else ""
 
 
+class _Kind(NamedTuple):
+    """What a class of layers with an aggregation comes to."""
+
+    reduce: str
+    ranks: _Ranks | None = None  # None for TransformerConv.
+    nodes: str = ""  # The names under which `propagate` is given these.
+    weight: str = ""
+
+
 @functools.cache
-def _steps_are_pygs(*steps: Callable[..., object]) -> bool:
-    return all(_name_in_pyg(step) == f"MessagePassing.{name}" for step, name in zip(steps, _STEPS, strict=True))
-
-
-def _reduction_of(layer: Layer) -> str | None:
-    """If nothing but its message sets the layer apart, and nothing watches its steps."""
-    own, kind = vars(layer), type(layer)
-    if layer._explain or layer._decomposed_layers != 1 or any(own[name] for name in _HOOKS):
+def _kind_of(aggregation: type, message: Callable[..., Tensor], *steps: Callable[..., object]) -> _Kind | None:
+    reduce, (owner, _, name) = _REDUCTIONS.get(_name_in_pyg(aggregation)), _name_in_pyg(message).partition(".")
+    are_pygs = list(map(_name_in_pyg, steps)) == [f"MessagePassing.{step}" for step in _STEPS[1:]]
+    if reduce is None or name != "message" or not are_pygs:
         return None
-    if not own.keys().isdisjoint(("message", *_STEPS)) or not _steps_are_pygs(
-        *(getattr(kind, name) for name in _STEPS)
-    ):
-        return None
-    aggregation = layer.aggr_module
-    reduce = _REDUCTIONS.get(_name_in_pyg(type(aggregation)))
-    return None if reduce is None or internals.has_hooks(aggregation) else reduce
+    if owner not in SCALED_NEIGHBOURS:
+        return _Kind(reduce) if owner == "TransformerConv" else None
+    _, neighbour, *weight = inspect.signature(message).parameters
+    return _Kind(reduce, SCALED_NEIGHBOURS[owner], neighbour.removesuffix("_j"), *weight)
 
 
-def _without_wrapper(index: object) -> object:
-    return index.as_tensor() if _name_in_pyg(type(index)) in ("EdgeIndex", "Index") else index  # type: ignore[attr-defined]
+def _is_as_its_class(layer: Layer, aggregation: torch.nn.Module) -> bool:
+    """Whether nothing changes or watches its steps."""
+    is_watched = layer._explain or any(_hooks_of(layer)) or internals.has_hooks(aggregation)
+    return not is_watched and layer._decomposed_layers == 1 and vars(layer).keys().isdisjoint(_STEPS)
 
 
-def _can_fuse(index: object, *floats: object) -> bool:
-    tensors: list[Any] = [index, *floats]
-    if any(type(each) not in (Tensor, torch.nn.Parameter) for each in tensors):
+def _without_wrapper(index: Any) -> Any:
+    is_wrapped = type(index) is not Tensor and _name_in_pyg(type(index)) in ("EdgeIndex", "Index")
+    return index.as_tensor() if is_wrapped else index
+
+
+def _can_fuse(index: Any, *floats: Any) -> bool:
+    if type(index) not in _PLAIN or index.dtype != torch.int64:
         return False
-    return (
-        (internals.are_plain(*tensors) or internals.may_be_recomputed_unwatched(*tensors))
-        and tensors[0].dtype == torch.int64
-        and tensors[0].numel() < 2**31 - 2**20
-        and all(each.dtype in runtime.FLOATS and each.device == tensors[0].device for each in tensors[1:])
-        and runtime.can_serve("graph", tensors[0])
-    )
+    device = index.device
+    for each in floats:
+        if type(each) not in _PLAIN or each.dtype not in runtime.FLOATS or each.device != device:
+            return False
+    is_plain = internals.are_plain(index, *floats) or internals.may_be_recomputed_unwatched(index, *floats)
+    return is_plain and index.numel() < 2**31 - 2**20 and runtime.can_serve("graph", index)
 
 
 class _Ends(NamedTuple):
@@ -91,7 +105,8 @@ class _Ends(NamedTuple):
 
     def sorted(self) -> Graph:
         """By target alone. A backward pass that needs the other way sorts then, and so keeps less."""
-        return Graph(self.counts, graph.sort_edges(self.source, self.target, self.counts))
+        source, target, counts = self
+        return Graph(counts, torch.ops.millpond.sort_edges.default(source, target, counts.sources, counts.targets))
 
 
 def _ends(
@@ -99,38 +114,21 @@ def _ends(
 ) -> _Ends | None:
     if not -x.ndim <= layer.node_dim < x.ndim or len(given := layer._check_input(edge_index, size)) != 2:
         return None
-    source, target = cast(Tensor, _without_wrapper(edge_index)).unbind()
+    source, target = _without_wrapper(edge_index).unbind()
     sources = x.shape[layer.node_dim]
     targets = at_targets.shape[layer.node_dim] if isinstance(at_targets, Tensor) else given[1]
     targets = sources if targets is None else int(targets)
     if given[0] not in (None, sources) or given[1] not in (None, targets):
         return None
     if layer.flow == "source_to_target":
-        return _Ends(source, target, GraphCounts(sources, len(source), targets))
+        return _Ends(source, target, GraphCounts(sources, source.shape[0], targets))
     is_square = at_targets is None and sources == targets
-    return _Ends(target, source, GraphCounts(sources, len(source), targets)) if is_square else None
+    return _Ends(target, source, GraphCounts(sources, source.shape[0], targets)) if is_square else None
 
 
-@functools.cache
-def _scaled_neighbour(message: Callable[..., Tensor]) -> tuple[_Ranks, str, str | None] | None:
-    """The ranks, and the names under which `propagate` is given the nodes and the weight."""
-    owner, _, name = _name_in_pyg(message).partition(".")
-    if name != "message" or owner not in SCALED_NEIGHBOURS:
-        return None
-    _, neighbour, *weight = inspect.signature(message).parameters
-    return SCALED_NEIGHBOURS[owner], neighbour.removesuffix("_j"), weight[0] if weight else None
-
-
-def _aggregate(
-    layer: Layer,
-    edge_index: object,
-    arguments: Mapping[str, Any],
-    reduce: str,
-    ranks: _Ranks,
-    nodes: str,
-    weights: str | None,
-) -> Tensor | None:
-    x, weight = arguments.get(nodes), None if weights is None else arguments.get(weights)
+def _aggregate(layer: Layer, edge_index: object, arguments: Mapping[str, Any], kind: _Kind, ranks: _Ranks) -> Tensor | None:
+    x: Any = arguments.get(kind.nodes)
+    weight, reduce = arguments.get(kind.weight), kind.reduce
     x, at_targets = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, None)
     if not _can_fuse(_without_wrapper(edge_index), x, *([] if weight is None else [weight])):
         return None
@@ -143,10 +141,10 @@ def _aggregate(
             return None
         if axis > 0 and ranks.weight > 1:
             return None
-    again = functools.partial(_propagate_again, layer)
-    routing.count_served(
-        "aggregate", routing.Served(f"{type(layer).__name__}.propagate", again, [edge_index], arguments)
-    )
+    _counts.general.served["aggregate"] += 1
+    for observer in routing.observers:
+        again = functools.partial(_propagate_again, layer)
+        observer(routing.Served(f"{type(layer).__name__}.propagate", again, [edge_index], arguments))
     if axis == 0:
         return graph.aggregate(x, weight, ends.sorted(), reduce)
     return graph.aggregate(x.movedim(axis, 0), weight, ends.sorted(), reduce).movedim(0, axis).contiguous()
@@ -179,17 +177,13 @@ def _attend(layer: Layer, edge_index: object, arguments: Mapping[str, Any], redu
 
 
 def propagate(layer: Layer, edge_index: object, arguments: Mapping[str, Any]) -> Tensor | None:
-    message = type(layer).message
-    scaled = _scaled_neighbour(message)
-    if "graph" not in routing.enabled or not (scaled or _name_in_pyg(message) == "TransformerConv.message"):
+    aggregation = layer._modules.get("aggr_module")
+    kind = _kind_of(type(aggregation), *_steps_of(type(layer)))
+    if kind is None or "graph" not in routing.enabled or not _is_as_its_class(layer, aggregation):
         return None
-    if (reduce := _reduction_of(layer)) is None:
-        return None
-    return (
-        _aggregate(layer, edge_index, arguments, reduce, *scaled)
-        if scaled
-        else _attend(layer, edge_index, arguments, reduce)
-    )
+    if kind.ranks is None:
+        return _attend(layer, edge_index, arguments, kind.reduce)
+    return _aggregate(layer, edge_index, arguments, kind, kind.ranks)
 
 
 def softmax(
@@ -200,9 +194,11 @@ def softmax(
     num_nodes: int | None = None,
     dim: int = 0,
 ) -> Tensor:
-    groups: Any = None if torch.compiler.is_compiling() else _without_wrapper(index)
-    is_ours = groups is not None and _can_fuse(groups, src) and -src.ndim <= dim < src.ndim
-    if not is_ours or groups.shape != (src.shape[dim],) or src.numel() == 0 or (ptr is not None and ptr.ndim != 1):
+    if torch.compiler.is_compiling() or src.numel() < LEAST_SCORES["cpu" if src.is_cpu else "gpu"]:
+        return original(src, index, ptr, num_nodes, dim)
+    groups = _without_wrapper(index)
+    is_ours = _can_fuse(groups, src) and -src.ndim <= dim < src.ndim
+    if not is_ours or groups.shape != (src.shape[dim],) or (ptr is not None and ptr.ndim != 1):
         return original(src, index, ptr, num_nodes, dim)
     dim %= src.ndim
     count = len(ptr) - 1 if ptr is not None else int(groups.max()) + 1 if num_nodes is None else num_nodes

@@ -12,6 +12,7 @@ from millpond._torch.routing import Route, writing_to
 from millpond._windows import Divisor, Windows, per_axis
 
 _Ints = Sequence[int]
+_Test = Callable[..., bool]
 
 
 def _max_backward(grad: Tensor, x: Tensor, indices: Tensor, windows: Windows) -> Tensor:
@@ -49,31 +50,25 @@ def _trains(x: Tensor, *_: object) -> bool:
     return needs_gradient(x)
 
 
-def _wins_when_compiled(rank: int, x: Tensor, kernel: _Ints, stride: _Ints = (), *_: object) -> bool:
-    """Inductor fuses a forward pass well, and the gradient too if that has only a few pixels to choose from.
+def _wins_when_compiled(
+    rank: int, x: Tensor, kernel: _Ints, stride: _Ints = (), padding: _Ints = (), dilation: _Ints = (1,), *_: object
+) -> bool:
+    """Inductor fuses a forward pass well, and the gradient too if each pixel is in one small window.
 
-    Device time of a compiled step on an H100 with every maximum ours: GoogLeNet 1.23 times as fast and ResNet-18 1.06,
-    whose windows overlap; a U-Net, whose 2 x 2 windows do not, 0.99.
+    Speed-up of a compiled step's device time on an H100, with every maximum ours: GoogLeNet 1.23 and ResNet-18 1.06,
+    whose windows overlap; a U-Net, whose 2 x 2 windows do not, 0.98.
     """
-    steps = per_axis(stride or kernel, rank)
-    is_disjoint = all(
-        internals.certainly(step >= size) for step, size in zip(steps, per_axis(kernel, rank), strict=False)
-    )
-    is_small = rank < 3 and internals.certainly(math.prod(per_axis(kernel, rank)) <= 4)
+    sizes, steps = per_axis(kernel, rank), per_axis(stride or kernel, rank)
+    is_disjoint = all(internals.certainly(step >= size) for step, size in zip(steps, sizes, strict=False))
+    is_small = rank < 3 and internals.certainly(math.prod(sizes) <= 4) and all(each == 1 for each in dilation)
     return needs_gradient(x) and not (is_disjoint and is_small)
 
 
 def _with_out(
-    name: str, serve: Callable[..., Tensor | Sequence[Tensor]], *outs: str, takes: Callable[..., bool] | None = None
+    name: str, serve: Callable[..., Tensor | Sequence[Tensor]], *outs: str, takes: _Test | None = None, compiled: _Test | None = None
 ) -> Iterator[Route]:
     """The overload with `outs` is named after the first."""
-    yield Route(
-        f"aten::{name}",
-        serve,
-        takes,
-        differentiable=outs != ("grad_input",),
-        compiled=_trains if "indices" in outs else None,
-    )
+    yield Route(f"aten::{name}", serve, takes, differentiable=outs != ("grad_input",), compiled=compiled)
     yield Route(f"aten::{name}.{outs[0]}", writing_to(outs, serve), takes, differentiable=False)
 
 
@@ -106,18 +101,19 @@ def _max_routes(rank: int) -> Iterator[Route]:
     def values(x: Tensor, *windows: _Ints) -> Tensor:
         return pool.max_pool(x, None, sliding(*windows))  # type: ignore[arg-type]
 
-    yield Route(f"aten::max_pool{rank}d", values, compiled=partial(_wins_when_compiled, rank))
+    wins = partial(_wins_when_compiled, rank)
+    yield Route(f"aten::max_pool{rank}d", values, compiled=wins)
     if rank == 1:
-        yield Route("aten::max_pool1d_with_indices", with_indices, compiled=_trains)
+        yield Route("aten::max_pool1d_with_indices", with_indices, compiled=wins)
         yield Route("aten::adaptive_max_pool1d", adaptive, compiled=_trains)
         return
-    yield from _with_out(f"max_pool{rank}d_with_indices", with_indices, "out", "indices")
+    yield from _with_out(f"max_pool{rank}d_with_indices", with_indices, "out", "indices", compiled=wins)
     yield from _with_out(f"max_pool{rank}d_with_indices_backward", backward, "grad_input")
-    yield from _with_out(f"adaptive_max_pool{rank}d", adaptive, "out", "indices")
+    yield from _with_out(f"adaptive_max_pool{rank}d", adaptive, "out", "indices", compiled=_trains)
     yield from _with_out(f"adaptive_max_pool{rank}d_backward", adaptive_backward, "grad_input")
-    yield from _with_out(f"fractional_max_pool{rank}d", fractional, "output", "indices")
+    yield from _with_out(f"fractional_max_pool{rank}d", fractional, "output", "indices", compiled=_trains)
     yield from _with_out(f"fractional_max_pool{rank}d_backward", fractional_backward, "grad_input")
-    yield from _with_out(f"max_unpool{rank}d", unpool, "out")
+    yield from _with_out(f"max_unpool{rank}d", unpool, "out", compiled=_trains)
 
 
 def _average_routes(rank: int) -> Iterator[Route]:

@@ -45,10 +45,12 @@ __global__ void __launch_bounds__(kThreads)
   const auto multiply = [&](const Lanes<T>& lanes, WideVector<T>(&products)[N]) {
 #pragma unroll
     for (int n = 0; n < N; ++n) {
-      const auto whole = [&] {
-        return wide_product(lanes.load_row(in.at_neighbours, edges[n].source), lanes.load_row(in.at_owners, edges[n].target));
-      };
-      products[n] = kIsTied ? lanes.shares_if_tied(p, in, edges[n], whole) : whole();
+      products[n] = wide_product(lanes.load_row(in.at_neighbours, edges[n].source), lanes.load_row(in.at_owners, edges[n].target));
+      if constexpr (kIsTied) {
+        TiedEdge<T> tied;
+        tied.fetch(p, in, lanes, edges[n]);
+        products[n] = tied.shares_of(p, products[n]);
+      }
     }
   };
   WideVector<T> products[N];

@@ -1,197 +1,230 @@
-// Sums and extremes over the edges of each node, a vector at a time. The scheme is that of portable/products.h.
-// Owner:      a thread owns one vector of one node, or of one chunk that lies within a single node's edges.
-// Repeatable: the sort is stable, and each owner combines its edges in sorted order.
+// Sums and extremes over the edges of each node, a vector at a time. Work is shared out by edges, so degrees do not
+// matter: a block takes a tile of the sorted edges, and each team of its threads an equal stretch of that.
+//
+//     owners      3 3 3 4 | 4 4 4 4 | 4 4 6 7 || 7 7 7 8 | ...      | ends a stretch, and || a tile
+//
+// Node 4 belongs to the first team, which adds the leads of the next two. Node 7 is left in pieces, one for each tile,
+// and a second launch joins those. That also clears node 5.
+// Owner:      a thread owns one vector of each node that begins in its stretch.
+// Repeatable: the sort is stable, and the pieces of a node depend on the shape alone and are joined in order.
 // Cost:       a row is read for each edge, in no order. So the columns go in slices, each of which the L2 cache holds
 //             for all nodes; the sorted edges are read again for every slice.
-#include "graph/cuda/rows.cuh"
+#include "graph/cuda/terms.cuh"
+#include "runtime/cuda/peers.cuh"
 #include "runtime/cuda/slices.cuh"
 
 namespace millpond::graph {
 namespace {
 
-constexpr int kChunkBits = 6;
-// Small, as a block lives until its longest group is done.
-constexpr int kThreads = 64;
+constexpr int kThreads = 128;
+constexpr int kMostInTile = 1024;
+constexpr int kLeastStretchBits = 3, kMostStretchBits = 6;
+// Between the stretches in shared memory, so that the teams of a warp read from different banks.
+constexpr int kGap = 4;
+constexpr int kNodesPerThread = 8;
 
-enum class Terms {
-  kPlain,     // The neighbour's row.
-  kScaled,    // That times one number.
-  kWeighted,  // That times a number for each column.
-  kExtremes,  // The same, compared and not summed.
-  kTied,      // The same, where the edge's message was an extreme.
+struct Tiling {
+  cuda::Divider per_slice;  // A team has a thread for each vector of a slice.
+  cuda::Divider per_head, vectors;
+  cuda::Divider tile, tiles;
+  int teams, stretch_bits;
 };
 
-template <class T>
-struct Totals {
-  WideVector<T> values;
-  Pack<unsigned, cuda::kVectorLength<T>> ties;
-};
-
-template <class T>
-struct Job {
-  VectorInputs<T> in;
-  T* result;
+template <class T, bool kCompares>
+struct Results {
+  T* values;
   unsigned* ties;
-  WideVector<T>* chunk_values;
-  decltype(Totals<T>::ties)* chunk_ties;
-  cuda::Divider per_slice, owners, per_head;
-  int threads;
+  // For each tile and vector: the piece of a node that began earlier, and that of one that begins here and goes on.
+  Totals<T, kCompares>*leads, *tails;
+  bool are_vectors;  // Every row of them is whole and aligned ones.
+
+  __device__ void store(const Params& p, const Lanes<T>& lanes, unsigned node, const Totals<T, kCompares>& totals) const {
+    const Long at = node_offset(&p, 0, lanes.column) + Long{node} * static_cast<unsigned>(p.heads * p.depth);
+    const auto put = [&](auto* first, const auto& pack) { are_vectors ? cuda::store_pack(first, pack) : lanes.store_each(first, pack); };
+    put(values + at, cuda::narrow_pack<T>(totals.values));
+    if constexpr (kCompares) {
+      if (p.has_ties != 0) put(ties + at, totals.tallies);
+    }
+  }
+
+  __device__ void write(const Params& p, const Lanes<T>& lanes, unsigned node, Totals<T, kCompares> totals) const {
+    if (kCompares || divides_the_total(&p)) {
+#pragma unroll
+      for (Wide<T>& value : totals.values.lane)
+        value = kCompares ? value * sign_of_extremes<T>(p) : scatter::mean_of(value, totals.tallies[0]);
+    }
+    store(p, lanes, node, totals);
+  }
 };
 
-template <Terms kTerms, class T>
-__device__ void join(const Params& p, Totals<T>& totals, int v, Wide<T> value, unsigned ties) {
-  const auto joined = scatter::combine<Wide<T>>(kTerms == Terms::kExtremes ? p.reduce : scatter::kSum,
-                                       {totals.values[v], 0, totals.ties[v]}, {value, 0, ties});
-  totals.values[v] = joined.value;
-  totals.ties[v] = joined.tally;
+template <class T>
+__device__ Lanes<T> lanes_of(const Params& p, const Tiling& tiling, int vector) {
+  const int within_head = tiling.per_head.peel(vector);
+  return {p, vector, within_head, tiling.per_head.divisor};
 }
 
-template <Terms kTerms, class T>
-__device__ void add_edges(const Params& p, const VectorInputs<T>& in, const Lanes<T>& lanes, unsigned begin, unsigned end,
-                          Totals<T>& totals) {
-  constexpr int V = cuda::kVectorLength<T>;
-  constexpr bool kByColumn = kTerms == Terms::kWeighted || kTerms == Terms::kExtremes;
-  constexpr int kRowsInFlight = kByColumn ? 4 : 8;
-  const unsigned* neighbours = in.sorted + neighbours_begin(&p);
-  const unsigned* numbers = in.sorted + numbers_begin(&p);
-  for (unsigned at = begin; at < end; at += kRowsInFlight) {
-    unsigned nodes[kRowsInFlight];
-    unsigned edges[kRowsInFlight];
+// A tile's edges in shared memory. Those past the last are as bad ones: their owner is `slots`.
+template <class T, Terms kTerms>
+struct Tile {
+  using Own = Term<T, kTerms>;
+  static constexpr int kPlaces = kMostInTile + kGap * kThreads;
+  alignas(16) unsigned owners[kPlaces], neighbours[kPlaces];
+  alignas(16) unsigned numbers[Own::kNeedsNumber ? kPlaces : 4];
+  alignas(16) Wide<T> scales[Own::kHasScale ? kPlaces : 4];
+  Totals<T, Own::kCompares> leads[kThreads];
+
+  __device__ void load(const Params& p, const VectorInputs<T>& in, const Tiling& tiling, int first) {
+    constexpr int N = 4;
+    for (int begin = threadIdx.x; begin < tiling.tile.divisor; begin += N * kThreads) {
+      unsigned owner[N], neighbour[N], number[N];
+      Wide<T> scale[N];
 #pragma unroll
-    for (int r = 0; r < kRowsInFlight; ++r) {
-      nodes[r] = neighbours[min(at + r, end - 1)];
-      edges[r] = kTerms != Terms::kPlain && p.has_weight != 0 ? numbers[min(at + r, end - 1)] : 0;
-    }
-    Vector<T> rows[kRowsInFlight];
-    Vector<T> weights[kRowsInFlight];
-    Wide<T> scales[kRowsInFlight];
+      for (int n = 0; n < N; ++n) {
+        const int position = first + min(begin + n * kThreads, tiling.tile.divisor - 1);
+        const int at = min(position, static_cast<int>(p.entries) - 1);
+        owner[n] = position == at ? in.sorted[at] : p.slots;
+        neighbour[n] = in.sorted[neighbours_begin(&p) + at];
+        number[n] = in.sorted[numbers_begin(&p) + at];
+      }
 #pragma unroll
-    for (int r = 0; r < kRowsInFlight; ++r) {
-      rows[r] = lanes.load_row(in.at_neighbours, nodes[r]);
-      if constexpr (kByColumn) weights[r] = lanes.load_weights(p, p.has_weight, in.at_edges, p.at_edges, edges[r]);
-      scales[r] = kTerms == Terms::kScaled && p.has_weight != 0
-                      ? widen(in.at_edges[edges[r] * p.at_edges.edge + lanes.column.head * p.at_edges.weight])
-                      : 1;
-    }
-    if (kTerms != Terms::kPlain && divides_each_term(&p)) {
+      for (int n = 0; n < N; ++n) scale[n] = Own::scale_of(p, in, number[n], neighbour[n]);
 #pragma unroll
-      for (int r = 0; r < kRowsInFlight; ++r) scales[r] /= edges_into(in.target_starts, nodes[r]);
-    }
-#pragma unroll
-    for (int r = 0; r < kRowsInFlight; ++r) {
-      if (r > 0 && at + r >= end) continue;
-      const auto values = cuda::widen_pack(rows[r]);
-#pragma unroll
-      for (int v = 0; v < V; ++v) {
-        if constexpr (kTerms == Terms::kExtremes) {
-          join<kTerms>(p, totals, v, message_of<T>(values[v], widen(weights[r][v])), 1);
-        } else {
-          totals.values[v] = fma(values[v], kByColumn ? scales[r] * widen(weights[r][v]) : scales[r], totals.values[v]);
-        }
+      for (int n = 0; n < N; ++n) {
+        const int edge = begin + n * kThreads;
+        if (edge >= tiling.tile.divisor) break;
+        const int place = edge + (edge >> tiling.stretch_bits) * kGap;
+        owners[place] = owner[n];
+        neighbours[place] = neighbour[n];
+        if constexpr (Own::kNeedsNumber) numbers[place] = number[n];
+        if constexpr (Own::kHasScale) scales[place] = scale[n];
       }
     }
+    __syncthreads();
   }
-}
-
-template <class T>
-__device__ void add_tied_edges(const Params& p, const VectorInputs<T>& in, const Lanes<T>& lanes, unsigned begin,
-                               unsigned end, Totals<T>& totals) {
-#pragma unroll 2
-  for (unsigned at = begin; at < end; ++at) {
-    const unsigned neighbour = in.sorted[neighbours_begin(&p) + at];
-    const Edge edge = edge_between(&p, in.sorted[numbers_begin(&p) + at], in.sorted[begin], neighbour);
-    cuda::add_to(totals.values, lanes.shares_if_tied(p, in, edge, [&] {
-      return wide_product(lanes.load_row(in.at_neighbours, neighbour), lanes.load_weights(p, p.has_weight, in.at_edges, p.at_edges, edge.number));
-    }));
-  }
-}
+};
 
 template <class T, Terms kTerms>
 __global__ void __launch_bounds__(kThreads)
-    node_vectors(const __grid_constant__ Params p, const __grid_constant__ Job<T> job) {
-  constexpr int V = cuda::kVectorLength<T>;
-  constexpr bool kCompares = kTerms == Terms::kExtremes;
-  int number = blockIdx.x * kThreads + threadIdx.x;
-  if (number >= job.threads) return;
-  const int within_slice = job.per_slice.peel(number);
-  const int owner = job.owners.peel(number);
-  int head = number * job.per_slice.divisor + within_slice;
-  const int within_head = job.per_head.peel(head);
-  if (head >= p.heads) return;
-  const Lanes<T> lanes(p, head, within_head, job.per_head.divisor);
-  const Range<Long> members = members_of(job.in.sorted, &p, owner);
-  const auto end = static_cast<unsigned>(members.end);
-  const auto count = static_cast<unsigned>(end - members.begin);
-  if (p.level > 0 && count == 0) return;
-  const auto chunk_at = [&](int level, unsigned chunk) {
-    return (scatter::first_chunk_at(&p, level) + chunk) * lanes.vectors + lanes.vector;
+    node_vectors(const __grid_constant__ Params p, const __grid_constant__ VectorInputs<T> in,
+                 const __grid_constant__ Tiling tiling, const Results<T, kTerms == Terms::kExtremes> results) {
+  using Own = Term<T, kTerms>;
+  using Sum = Totals<T, Own::kCompares>;
+  constexpr int N = Own::kInFlight;
+  constexpr unsigned kNobody = ~0u;
+  __shared__ Tile<T, kTerms> tile;
+
+  int slice = blockIdx.x;
+  const int tile_number = tiling.tiles.peel(slice);
+  const int first = tile_number * tiling.tile.divisor;
+  const unsigned owner_before = first > 0 ? in.sorted[first - 1] : kNobody;
+  const unsigned owner_after = first + tiling.tile.divisor < p.entries ? in.sorted[first + tiling.tile.divisor] : kNobody;
+  tile.load(p, in, tiling, first);
+
+  int team = threadIdx.x;
+  const int vector = slice * tiling.per_slice.divisor + tiling.per_slice.peel(team);
+  const bool is_at_work = team < tiling.teams && vector < tiling.vectors.divisor;
+  const Lanes<T> lanes = lanes_of<T>(p, tiling, vector);
+  const int pitch = (1 << tiling.stretch_bits) + kGap;
+  const int begin = is_at_work ? team * pitch : 0;
+  const int end = is_at_work ? begin + pitch - kGap : 0;
+  const unsigned led_node = begin > 0 ? tile.owners[begin - kGap - 1] : kNobody;
+  const Long piece = Long{tile_number} * tiling.vectors.divisor + vector;
+
+  unsigned node = tile.owners[begin];
+  Sum totals = Sum::none();
+  const auto finish_node = [&] {
+    if (node == led_node) return void(tile.leads[threadIdx.x] = totals);
+    if (node == owner_before) return void(results.leads[piece] = totals);
+    if (node < p.slots) results.write(p, lanes, node, totals);
   };
-
-  Totals<T> totals{};
+  for (int at = begin; at < end; at += N) {
+    const auto owners = cuda::load_pack<N>(tile.owners + at);
+    const auto neighbours = cuda::load_pack<N>(tile.neighbours + at);
+    const auto numbers = Own::kNeedsNumber ? cuda::load_pack<N>(tile.numbers + at) : Pack<unsigned, N>{};
+    Own terms[N];
 #pragma unroll
-  for (int v = 0; v < V; ++v) totals.values[v] = scatter::no_members<Wide<T>>(kCompares ? p.reduce : scatter::kSum).value;
-  for (unsigned at = end - count; at < end;) {
-    const scatter::Stretch stretch = scatter::next_stretch(at, end, p.level == 0 ? p.levels : p.level - 1, kChunkBits);
-    if (stretch.level > 0) {
-      Long chunk = chunk_at(stretch.level, stretch.first);
-#pragma unroll 4
-      for (unsigned left = stretch.count; left > 0; --left, chunk += lanes.vectors) {
-        const Totals<T> later = {job.chunk_values[chunk], kCompares ? job.chunk_ties[chunk] : totals.ties};
+    for (int n = 0; n < N; ++n) terms[n].fetch(p, in, lanes, numbers[n], owners[n], neighbours[n]);
 #pragma unroll
-        for (int v = 0; v < V; ++v) join<kTerms>(p, totals, v, later.values[v], later.ties[v]);
+    for (int n = 0; n < N; ++n) {
+      if (owners[n] != node) {
+        finish_node();
+        node = owners[n];
+        totals = Sum::none();
       }
-    } else if constexpr (kTerms == Terms::kTied) {
-      add_tied_edges(p, job.in, lanes, at, at + stretch.count, totals);
-    } else {
-      add_edges<kTerms>(p, job.in, lanes, at, at + stretch.count, totals);
+      terms[n].add_to(totals, p, Own::kHasScale ? tile.scales[at + n] : 1);
     }
-    at += stretch.count << (stretch.level * kChunkBits);
   }
 
-  if (p.level > 0) {
-    job.chunk_values[chunk_at(p.level, owner)] = totals.values;
-    if (kCompares) job.chunk_ties[chunk_at(p.level, owner)] = totals.ties;
-    return;
-  }
-#pragma unroll
-  for (int v = 0; v < V; ++v) totals.values[v] = conclude(&p, totals.values[v], count);
-  const Long at = node_offset(&p, owner, lanes.column);
-  lanes.store(job.result + at, cuda::narrow_pack<T>(totals.values));
-  if (kCompares && p.has_ties != 0) lanes.store(job.ties + at, totals.ties);
+  if (node == led_node) tile.leads[threadIdx.x] = totals;
+  __syncthreads();
+  if (!is_at_work || node == led_node || node >= p.slots) return;
+  for (int later = team + 1; later < tiling.teams && tile.owners[later * pitch] == node; ++later)
+    totals.join(tile.leads[threadIdx.x + (later - team) * tiling.per_slice.divisor]);
+  if (node == owner_after && node != owner_before) return void(results.tails[piece] = totals);
+  finish_node();
 }
 
-template <class T>
-auto kernel_for(const Problem& problem) {
+template <class T, bool kCompares>
+__global__ void __launch_bounds__(kThreads)
+    join_pieces(const __grid_constant__ Params p, const unsigned* __restrict__ starts,
+                const __grid_constant__ Tiling tiling, const Results<T, kCompares> results) {
+  int group = cuda::global_thread();
+  const int vector = tiling.vectors.peel(group);
+  const Long first = Long{group} * kNodesPerThread;
+  const Lanes<T> lanes = lanes_of<T>(p, tiling, vector);
+  const auto piece = [&](int tile) { return Long{tile} * tiling.vectors.divisor + vector; };
+  for (Long node = first; node < lesser(first + kNodesPerThread, p.slots); ++node) {
+    const unsigned begin = starts[node], end = starts[node + 1];
+    if (begin == end) {
+      results.store(p, lanes, node, {});
+      continue;
+    }
+    const int first_tile = tiling.tile.quotient(begin), last_tile = tiling.tile.quotient(end - 1);
+    if (first_tile == last_tile) continue;
+    Totals<T, kCompares> totals = results.tails[piece(first_tile)];
+#pragma unroll 8
+    for (int tile = first_tile + 1; tile <= last_tile; ++tile) totals.join(results.leads[piece(tile)]);
+    results.write(p, lanes, node, totals);
+  }
+}
+
+Tiling tiling_for(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
-  if (p.finds_extremes != 0) return node_vectors<T, Terms::kExtremes>;
-  if (problem.shares_by_ties()) return node_vectors<T, Terms::kTied>;
-  if (p.has_weight != 0 && p.weighs_columns != 0) return node_vectors<T, Terms::kWeighted>;
-  return p.has_weight != 0 || divides_each_term(&p) ? node_vectors<T, Terms::kScaled> : node_vectors<T, Terms::kPlain>;
+  const Long vectors = p.heads * vectors_per_head(problem);
+  // Weights as long as the rows are most of what is read, and come fastest whole.
+  const Long fitting = p.weighs_columns != 0 ? vectors : cuda::vectors_per_slice(context, problem.neighbours, vectors, p.entries);
+  const Long per_slice = fitting <= cuda::kWarp ? fitting : ceil_div(vectors, ceil_div<Long>(vectors, cuda::kWarp));
+  const int teams = kThreads / static_cast<int>(per_slice);
+  // Shorter stretches give a small graph more threads.
+  int bits = getenv("T_BITS") ? atoi(getenv("T_BITS")) : kMostStretchBits;
+  while (bits > kLeastStretchBits && (teams << bits > kMostInTile || p.entries * vectors >> bits < 2 * cuda::kBusyThreads))
+    --bits;
+  using cuda::Divider;
+  return {Divider(per_slice), Divider(vectors_per_head(problem)), Divider(vectors), Divider(teams << bits),
+          Divider(ceil_div<Long>(p.entries, teams << bits)), teams, bits};
 }
 
-template <class T>
+template <class T, Terms kTerms>
 void launch(const Context& context, const Problem& problem) {
-  Params p = problem.params;
-  const Long vectors = p.heads * vectors_per_head(problem);
-  const Long partials = scatter::plan_chunks(&p, kChunkBits) * vectors;
-  // Weights as long as the rows are most of what is read, and come fastest whole.
-  const Long per_slice = p.weighs_columns != 0 ? vectors : cuda::vectors_per_slice(context, problem.neighbours, vectors, p.entries);
-  Job<T> job{};
+  constexpr bool kCompares = kTerms == Terms::kExtremes;
+  const Params& p = problem.params;
+  const Tiling tiling = tiling_for(context, problem);
+  const Long tiles = ceil_div<Long>(p.entries, tiling.tile.divisor);
+  const Long vectors = tiling.vectors.divisor;
+  Results<T, kCompares> results{nullptr, problem.ties};
   const auto carve = [&](Carver& carver) {
-    job.chunk_values = carver.take<WideVector<T>>(partials);
-    job.chunk_ties = carver.take<decltype(Totals<T>::ties)>(p.finds_extremes != 0 ? partials : 0);
+    results.leads = carver.take<Totals<T, kCompares>>(tiles * vectors);
+    results.tails = carver.take<Totals<T, kCompares>>(tiles * vectors);
   };
   run_with_padded_rows<T>(context, problem, carve, [&](const VectorInputs<T>& in, T* result) {
-    job.in = in;
-    job.result = result;
-    job.ties = problem.ties;
-    job.per_slice = cuda::Divider(per_slice);
-    job.per_head = cuda::Divider(vectors_per_head(problem));
-    for_each_level(p, [&](Long owners) {
-      job.owners = cuda::Divider(owners);
-      job.threads = static_cast<int>(owners * per_slice * ceil_div(vectors, per_slice));
-      cuda::launch(context, kernel_for<T>(problem), cuda::grid_for(job.threads, kThreads), p, job);
-    });
+    results.values = result;
+    results.are_vectors = p.depth % cuda::kVectorLength<T> == 0 && cuda::is_aligned(result, cuda::kVectorBytes) &&
+                          cuda::is_aligned(problem.ties, cuda::kVectorBytes);
+    const Long slices = ceil_div<Long>(vectors, tiling.per_slice.divisor);
+    cuda::launch(context, node_vectors<T, kTerms>, {tiles * slices, kThreads}, p, in, tiling, results);
+    cuda::launch(context, join_pieces<T, kCompares>,
+                 cuda::grid_for(ceil_div<Long>(p.slots, kNodesPerThread) * vectors, kThreads), p,
+                 in.sorted + starts_begin(&p), tiling, results);
   });
 }
 
@@ -199,12 +232,22 @@ void launch(const Context& context, const Problem& problem) {
 
 bool node_vectors_applies(const Problem& problem) {
   const Params& p = problem.params;
-  const Long owners = greater<Long>(greater(p.slots, p.entries >> kChunkBits), cuda::kVectorBytes);
-  return problem.to != kEdges && p.heads * vectors_per_head(problem) < kMaxInt / 2 / owners;
+  return problem.to != kEdges && problem.neighbours > 0 && problem.columns() < 1 << 26 &&
+         (p.slots / kNodesPerThread + 1) * p.heads * vectors_per_head(problem) < kMaxInt - kThreads;
 }
 
 void run_node_vectors(const Context& context, const Problem& problem) {
-  with_float_type(problem.dtype, [&](auto element) { launch<decltype(element)>(context, problem); });
+  with_float_type(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    switch (terms_of(problem)) {
+      case Terms::kPlain: return launch<T, Terms::kPlain>(context, problem);
+      case Terms::kScaled: return launch<T, Terms::kScaled>(context, problem);
+      case Terms::kByHead: return launch<T, Terms::kByHead>(context, problem);
+      case Terms::kByColumn: return launch<T, Terms::kByColumn>(context, problem);
+      case Terms::kExtremes: return launch<T, Terms::kExtremes>(context, problem);
+      case Terms::kTied: return launch<T, Terms::kTied>(context, problem);
+    }
+  });
 }
 
 }  // namespace millpond::graph

@@ -64,6 +64,11 @@ struct Lanes {
   template <class Element>
   __device__ void store(Element* first, const Pack<Element, V>& values, Long stride = 1) const {
     if (count == V && stride == 1 && cuda::is_aligned(first, cuda::kVectorBytes)) return cuda::store_pack(first, values);
+    store_each(first, values, stride);
+  }
+
+  template <class Element>
+  __device__ void store_each(Element* first, const Pack<Element, V>& values, Long stride = 1) const {
 #pragma unroll
     for (int v = 0; v < V; ++v) {
       if (v < count) first[v * stride] = values[v];
@@ -80,25 +85,34 @@ struct Lanes {
     for (int v = 0; v < V; ++v) all[v] = weight;
     return all;
   }
+};
 
-  // As the portable share_if_tied. Most messages are not the extreme, and need neither the products nor the ties.
-  template <class Products>
-  __device__ WideVector<T> shares_if_tied(const Params& p, const VectorInputs<T>& in, Edge edge, Products products) const {
-    const auto extremes = cuda::widen_pack(load_row(in.saved_out, edge.target));
-    auto messages = cuda::widen_pack(load_row(in.saved_x, edge.source));
-    const auto weights = cuda::widen_pack(load_weights(p, p.has_saved_weight, in.saved_weight, p.saved_weight, edge.number));
-    bool all_lose = true;
+// As message_of.
+template <class T, int V>
+__device__ WideVector<T> messages_of(const Pack<T, V>& values, const Pack<T, V>& weights) {
+  return cuda::widen_pack(cuda::narrow_pack<T>(wide_product(values, weights)));
+}
+
+// The portable share_if_tied, for one vector.
+template <class T>
+struct TiedEdge {
+  Vector<T> extremes, values, weights;
+  Pack<unsigned, cuda::kVectorLength<T>> ties;
+
+  __device__ void fetch(const Params& p, const VectorInputs<T>& in, const Lanes<T>& lanes, Edge edge) {
+    extremes = lanes.load_row(in.saved_out, edge.target);
+    values = lanes.load_row(in.saved_x, edge.source);
+    weights = lanes.load_weights(p, p.has_saved_weight, in.saved_weight, p.saved_weight, edge.number);
+    ties = lanes.load(in.saved_ties + node_offset(&p, edge.target, lanes.column));
+  }
+
+  __device__ WideVector<T> shares_of(const Params& p, WideVector<T> products) const {
+    const auto messages = messages_of(values, weights);
+    const auto wide_extremes = cuda::widen_pack(extremes);
 #pragma unroll
-    for (int v = 0; v < V; ++v) {
-      messages[v] = message_of<T>(messages[v], weights[v]);
-      all_lose &= v >= count || messages[v] < extremes[v] || messages[v] > extremes[v];
-    }
-    if (all_lose) return {};
-    const auto ties = load(in.saved_ties + node_offset(&p, edge.target, column));
-    WideVector<T> shares = products();
-#pragma unroll
-    for (int v = 0; v < V; ++v) shares[v] = extreme_share(p.reduce, shares[v], messages[v], extremes[v], ties[v]);
-    return shares;
+    for (int v = 0; v < cuda::kVectorLength<T>; ++v)
+      products[v] = extreme_share(p.reduce, products[v], messages[v], wide_extremes[v], ties[v]);
+    return products;
   }
 };
 

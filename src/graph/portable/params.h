@@ -87,16 +87,20 @@ MP_FN W extreme_share(int reduce, W product, W message, W extreme, unsigned ties
                             scatter::reaches(reduce, message, extreme));
 }
 
-// A mean that goes to the targets is divided once, at the end.
 template <class P>
 MP_FN bool divides_each_term(P p) {
   return p->reduce == scatter::kMean && p->owns_sources != 0;
 }
 
+template <class P>
+MP_FN bool divides_the_total(P p) {
+  return p->reduce == scatter::kMean && p->owns_sources == 0;
+}
+
 template <class P, class W>
 MP_FN W conclude(P p, W total, Long count) {
   if (count == 0) return 0;
-  return p->reduce == scatter::kMean && p->owns_sources == 0 ? scatter::mean_of(total, count) : total;
+  return divides_the_total(p) ? scatter::mean_of(total, count) : total;
 }
 
 }  // namespace graph

@@ -222,19 +222,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   for_each_in_grid(after.count, [&](Long id) { after.run(id); });
 }
 
-// Beyond this CUB's passes, which read each pair once less, make up for its launches.
-inline constexpr Long kMostPairs = 1 << 26;
-
-inline Long tune(const char* name, Long otherwise) {
-  const char* value = getenv(name);
-  return value != nullptr ? atol(value) : otherwise;
-}
+// Beyond this CUB's passes, which read each pair once less, make up for its launches. On an H100, this sort and CUB's
+// take 21 and 39 us for 5,000 pairs, 166 and 160 us for 2.3 million, and 636 and 523 us for 8 million.
+inline constexpr Long kMostPairs = 1 << 22;
 
 }  // namespace radix
 
 template <class Fill, class After>
 void sort_between(Launcher& launcher, const SortJob& job, const Fill& fill, const After& after) {
-  if (job.count == 0 || job.count > radix::tune("T_PAIRS", radix::kMostPairs) || forced_kernel() == "portable")
+  if (job.count == 0 || job.count > radix::kMostPairs || forced_kernel() == "portable")
     return sort_in_turn(launcher, job, fill, after);
   const int passes = ceil_div(job.key_bits(), radix::kDigitBits);
   radix::Sort sort{static_cast<int>(job.count),  passes,
@@ -243,7 +239,7 @@ void sort_between(Launcher& launcher, const SortJob& job, const Fill& fill, cons
   if (passes % 2 == 0) std::swap(sort.first, sort.second);
   const auto filling = fill(sort.first.keys, sort.first.numbers);
   launch_phases<radix::radix_sort<std::decay_t<decltype(filling)>, After>>(
-      launcher.context(), ceil_div<Long>(greater(job.count, after.count), radix::tune("T_SORT", 2 * radix::kThreads)), sort, filling, after);
+      launcher.context(), ceil_div<Long>(greater(job.count, after.count), 2 * radix::kThreads), sort, filling, after);
 }
 
 }  // namespace millpond::cuda

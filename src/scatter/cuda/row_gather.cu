@@ -84,7 +84,7 @@ void launch(const Context& context, const RowGather& gather) {
                       static_cast<int>(count),
                       gather.index.dtype == DType::kInt32,
                       gather.wraps,
-                      getenv("T_NOSTREAM") == nullptr && count * kBytes > cuda::device_attribute(context, cudaDevAttrL2CacheSize)};
+                      count * kBytes > cuda::device_attribute(context, cudaDevAttrL2CacheSize)};
   cuda::launch(context, row_gather<Word>, cuda::grid_for(ceil_div<Long>(count, kWordsPerThread), kThreads), job);
 }
 

@@ -5,6 +5,7 @@ atomics. Our gathers become stock's, which Inductor fuses well.
 """
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.fx import Node
 
 from millpond import _core
 from millpond._torch import internals, routing, runtime
-from millpond._torch.compiler.builder import Builder, aten, is_tensor, same, value_of
+from millpond._torch.compiler.builder import Builder, aten, is_tensor, prims, same, value_of
 from millpond._torch.compiler.forms import (
     Messages,
     Scatter,
@@ -26,6 +27,7 @@ from millpond._torch.compiler.forms import (
 )
 
 _MOST_ENTRIES = 2**31 - 2**20
+_LEAST_SORTED_ENTRIES, _MOST_UNSORTED_ROW_BYTES = 2**16, 32  # Roughly, in scatter/cuda/choose.cu.
 
 
 def _aggregate(build: Builder, scatter: Scatter, target: Node, messages: Messages) -> Node:
@@ -51,6 +53,18 @@ def _aggregate(build: Builder, scatter: Scatter, target: Node, messages: Message
     return build.moved(build.reshaped(out, build.sizes(build.moved(scatter.base, dim, 0))), 0, dim)
 
 
+def _as_their_own_table(build: Builder, scatter: Scatter) -> list[Messages] | None:
+    """Messages that must be written out. Where a scatter would sort them, `aggregate` can share its sort."""
+    src = value_of(scatter.src)
+    if scatter.options.dim != 0 or scatter.options.reduce not in ("sum", "mean") or src.ndim < 2:
+        return None
+    entries, row, step = (internals.example_of(each) or 0 for each in (src.shape[0], math.prod(src.shape[1:]), src.stride(0)))
+    if not src.is_cuda or entries < _LEAST_SORTED_ENTRIES or row * src.itemsize <= _MOST_UNSORTED_ROW_BYTES or step != row:
+        return None
+    options = {"start": 0, "step": 1, "dtype": torch.int32, "device": src.device, "requires_grad": False}
+    return [Messages(scatter.src, build.call(prims.iota.default, build.size(scatter.src, 0), **options), False)]
+
+
 def _fused(build: Builder, scatter: Scatter) -> Node | None:
     options, shape, whole = scatter.options, value_of(scatter.src).shape, value_of(scatter.base).shape
     dim, starts_at_zero = options.dim, is_zeros(scatter.base)
@@ -61,9 +75,9 @@ def _fused(build: Builder, scatter: Scatter) -> Node | None:
         return None
     if not same([*shape[:dim], *shape[dim + 1 :]], [*whole[:dim], *whole[dim + 1 :]]):
         return None
-    if (target := vector_along(build, scatter.index, dim)) is None or not (
-        terms := messages_of(build, scatter.src, dim)
-    ):
+    if (target := vector_along(build, scatter.index, dim)) is None:
+        return None
+    if not (terms := messages_of(build, scatter.src, dim) or _as_their_own_table(build, scatter)):
         return None
     # The gradient of an extreme compares it with the messages as Inductor rounds them.
     if options.reduce in ("amax", "amin") and _is_more_than_a_gather(scatter.src):
