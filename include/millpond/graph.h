@@ -13,8 +13,8 @@ namespace millpond {
 
 /// A graph's edges, in contiguous int32 vectors whose contents hold for this build only.
 struct Edges {
-  std::int64_t sources = 0, targets = 0;  ///< The numbers of nodes.
-  ConstTensorView by_target;              ///< From sort_edges.
+  std::int64_t sources = 0, targets = 0;                    ///< The numbers of nodes.
+  ConstTensorView by_target;                                ///< From sort_edges.
   std::optional<ConstTensorView> by_source = std::nullopt;  ///< From reverse_edges. Only a gradient by `x` needs it.
 };
 

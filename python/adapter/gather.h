@@ -12,7 +12,8 @@ inline bool holds_numbers(const c10::IValue& index) {
 }
 
 // If its indices stand side by side, on the device of `self`, and none is a mask.
-inline std::optional<operators::Subscript> subscript_of(const Call& call, const Tensor& self, at::ArrayRef<c10::IValue> indices) {
+inline std::optional<operators::Subscript> subscript_of(const Call& call, const Tensor& self,
+                                                        at::ArrayRef<c10::IValue> indices) {
   operators::Subscript subscript;
   if (static_cast<std::int64_t>(indices.size()) > self.dim()) return std::nullopt;
   for (int axis = 0; axis < static_cast<int>(indices.size()); ++axis) {
@@ -42,14 +43,16 @@ inline void index_select(Request& request) {
     return request.decline();
   }
   Call call(self);
-  const operators::Subscript subscript{static_cast<int>(dim < 0 ? dim + self.dim() : dim), {call.view(index.toTensor())}};
+  const operators::Subscript subscript{static_cast<int>(dim < 0 ? dim + self.dim() : dim),
+                                       {call.view(index.toTensor())}};
   host.core->gather_rows(call, call.view(self), subscript, true) ? request.reply(call.output()) : request.decline();
 }
 
 inline void index(Request& request) {
   const Tensor& self = request.tensor();
   const at::ArrayRef<c10::IValue> indices = request.any().toListRef();
-  if (std::none_of(indices.begin(), indices.end(), [&](const c10::IValue& each) { return is_worth_taking(self, each); }))
+  if (std::none_of(indices.begin(), indices.end(),
+                   [&](const c10::IValue& each) { return is_worth_taking(self, each); }))
     return request.decline();
   Call call(self);
   const std::optional<operators::Subscript> subscript = subscript_of(call, self, indices);
@@ -77,7 +80,8 @@ inline void embedding_backward(Request& request) {
   if (grad.dim() == 0 || grad.numel() == 0 || !grad.is_floating_point() || padding >= rows) return request.decline();
   const std::int64_t width = grad.size(-1);
   expect(grad.numel() == indices.numel() * width && rows > 0);
-  scatter::Scatter scatter(grad.new_zeros({}).expand({rows, width}), indices.reshape({-1, 1}), grad.reshape({-1, width}));
+  scatter::Scatter scatter(grad.new_zeros({}).expand({rows, width}), indices.reshape({-1, 1}),
+                           grad.reshape({-1, width}));
   const bool takes_mean = request.flag();
   scatter.options = {"embedding", 0, takes_mean ? Reduce::kMean : Reduce::kSum, !takes_mean};
   const Tensor result = scatter.compute({}, false);
@@ -95,13 +99,14 @@ inline void bincount(Request& request) {
 inline void segment_reduce(Request& /*request*/) { throw Unfit{}; }
 
 inline void add_routes(std::vector<Route>& routes) {
-  const std::initializer_list<std::pair<const char*, Serve>> all = {{"aten::index_select", index_select},
-                                                                    {"aten::index.Tensor", index},
-                                                                    {"aten::_index_put_impl_", index_put},
-                                                                    {"aten::embedding_dense_backward", embedding_backward},
-                                                                    {"aten::bincount", bincount},
-                                                                    {"aten::segment_reduce", segment_reduce},
-                                                                    {"aten::_segment_reduce_backward", segment_reduce}};
+  const std::initializer_list<std::pair<const char*, Serve>> all = {
+      {"aten::index_select", index_select},
+      {"aten::index.Tensor", index},
+      {"aten::_index_put_impl_", index_put},
+      {"aten::embedding_dense_backward", embedding_backward},
+      {"aten::bincount", bincount},
+      {"aten::segment_reduce", segment_reduce},
+      {"aten::_segment_reduce_backward", segment_reduce}};
   for (const auto& [name, serve] : all) routes.push_back({name, serve, nullptr, true});
 }
 

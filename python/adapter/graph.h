@@ -16,8 +16,8 @@ inline GraphCounts read_counts(Request& request) {
 }
 
 inline GraphOptions read_options(Request& request) {
-  return {read_counts(request), operators::saturated(request.integer()), request.one_of<Reduce>(operators::kReduceNames),
-          request.one_of<Place>(operators::kPlaceNames)};
+  return {read_counts(request), operators::saturated(request.integer()),
+          request.one_of<Reduce>(operators::kReduceNames), request.one_of<Place>(operators::kPlaceNames)};
 }
 
 struct Tensors {
@@ -26,7 +26,8 @@ struct Tensors {
 
   static Tensors read(Request& request) {
     const auto next = [&] { return request.tensor_if_given(); };
-    return {{next(), next(), next()}, scatter::dense(next()), scatter::dense(next()), next(), next(), next(), scatter::dense(next())};
+    return {{next(), next(), next()}, scatter::dense(next()), scatter::dense(next()), next(), next(), next(),
+            scatter::dense(next())};
   }
 
   Tensor& at(Place place) { return factors[static_cast<int>(place)]; }
@@ -44,8 +45,9 @@ inline void record_if_training(const Request& request, const Tensors& tensors, c
   const History history("MillpondAggregateBackward", factors[0], factors[1], factors[2]);
   for (const std::string_view place : operators::kPlaceNames) {
     history.add({&operation,
-                 stack_of(at::IntArrayRef(counts), options.edge_rank, operators::kReduceNames[static_cast<int>(options.reduce)].data(),
-                          place.data(), operators::kPlaceNames[static_cast<int>(options.to)].data()),
+                 stack_of(at::IntArrayRef(counts), options.edge_rank,
+                          operators::kReduceNames[static_cast<int>(options.reduce)].data(), place.data(),
+                          operators::kPlaceNames[static_cast<int>(options.to)].data()),
                  0});
   }
   history.made(result);
@@ -59,10 +61,11 @@ inline void record_if_training(const Request& request, const Tensors& tensors, c
 inline void sum_products(Request& request, const Tensors& tensors, const GraphOptions& options) {
   Call call(tensors.by_target);
   const auto view = [&](const Tensor& tensor) { return call.view_if_defined(tensor); };
-  host.core->aggregate(call,
-                       {view(tensors.factors[0]), view(tensors.factors[1]), view(tensors.factors[2]), call.view(tensors.by_target),
-                        view(tensors.by_source), view(tensors.x), view(tensors.weight), view(tensors.out), view(tensors.ties)},
-                       options);
+  host.core->aggregate(
+      call,
+      {view(tensors.factors[0]), view(tensors.factors[1]), view(tensors.factors[2]), call.view(tensors.by_target),
+       view(tensors.by_source), view(tensors.x), view(tensors.weight), view(tensors.out), view(tensors.ties)},
+      options);
   record_if_training(request, tensors, options, call.output());
   request.reply(call.output());
 }
@@ -94,11 +97,12 @@ inline void aggregate_extremes(Request& request) {
   tensors.at(Place::kEdges) = tensors.weight = request.tensor_if_given();
   tensors.by_target = request.tensor();
   tensors.by_source = request.tensor_if_given();
-  const GraphOptions options{read_counts(request), tensors.weight.defined() ? static_cast<int>(tensors.weight.dim()) : 1,
+  const GraphOptions options{read_counts(request),
+                             tensors.weight.defined() ? static_cast<int>(tensors.weight.dim()) : 1,
                              request.one_of<Reduce>(operators::kReduceNames), Place::kTargets};
   Call call(tensors.x);
-  host.core->aggregate_extremes(call, call.view(tensors.x), call.view_if_defined(tensors.weight), call.view(tensors.by_target),
-                                options.counts, options.reduce);
+  host.core->aggregate_extremes(call, call.view(tensors.x), call.view_if_defined(tensors.weight),
+                                call.view(tensors.by_target), options.counts, options.reduce);
   tensors.out = call.output();
   tensors.ties = call.record;
   record_if_training(request, tensors, options, tensors.out);

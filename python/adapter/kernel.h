@@ -111,7 +111,9 @@ class Kernel final : public c10::OperatorKernel {
       if (slot_.family != 0 && is_never_ours(first.toTensor())) return Outcome::kNeverOurs;
       const bool is_on_autocast_key = !is_on_autograd_key_ && !is_on_device_key_;
       (is_on_autocast_key ? slot_.route.check : slot_.route.serve)(request);
-      return request.is_declined ? Outcome::kNeverOurs : is_on_autocast_key ? Outcome::kPassesAutocast : Outcome::kServed;
+      return request.is_declined  ? Outcome::kNeverOurs
+             : is_on_autocast_key ? Outcome::kPassesAutocast
+                                  : Outcome::kServed;
     } catch (const Unfit&) {
       return Outcome::kUnfit;
     }

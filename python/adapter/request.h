@@ -64,7 +64,7 @@ using Serve = void (*)(Request&);
 struct Route {
   std::string name;  // With its namespace and overload.
   Serve serve = nullptr;
-  Serve check = nullptr;  // On the autocast key: only throws Unfit if `serve` would.
+  Serve check = nullptr;      // On the autocast key: only throws Unfit if `serve` would.
   bool is_selective = false;  // Most of its calls are stock's, and are not counted.
 };
 

@@ -56,7 +56,8 @@ nb::object plan_for(const Runtime& runtime, nb::handle index, std::int64_t size)
   return call.run(operators::scatter_plan, call.view("index", index), size).plan;
 }
 
-bool accumulate_at(const Runtime& runtime, nb::handle self, int first_axis, const nb::list& indices, nb::handle values) {
+bool accumulate_at(const Runtime& runtime, nb::handle self, int first_axis, const nb::list& indices,
+                   nb::handle values) {
   Call call(runtime, "index_put");
   const TensorView out = call.view("self", self);
   operators::Subscript subscript{first_axis, {}};

@@ -31,7 +31,8 @@ Dims shape_of_result(const OptionalView& like, Long rows, int rank = kMaxRank) {
 void sort_edges(Caller& caller, const ConstTensorView& source, const ConstTensorView& target, std::int64_t sources,
                 std::int64_t targets) {
   as_operator(caller, "Edges", [&] {
-    const TensorView by_target = allocate_sorted(caller, Result::kOutput, count_elements("source", source.shape), targets);
+    const TensorView by_target =
+        allocate_sorted(caller, Result::kOutput, count_elements("source", source.shape), targets);
     accept(caller, sort_edges(caller.context, source, target, sources, targets, by_target));
   });
 }
@@ -47,8 +48,9 @@ void aggregate(Caller& caller, const GraphTensors& tensors, const GraphOptions& 
     if (options.to == Place::kSources && !edges.by_source)
       edges.by_source = reversed(caller, Result::kPlan, edges.by_target, counts);
     const Dims shape = options.to == Place::kSources ? shape_of_result(tensors.at_targets, counts.sources)
-                       : options.to == Place::kEdges ? shape_of_result(tensors.at_sources, counts.edges, options.edge_rank)
-                                                     : shape_of_result(tensors.at_sources, counts.targets);
+                       : options.to == Place::kEdges
+                           ? shape_of_result(tensors.at_sources, counts.edges, options.edge_rank)
+                           : shape_of_result(tensors.at_sources, counts.targets);
     const graph::Product product{{tensors.at_sources, tensors.at_edges, tensors.at_targets},
                                  static_cast<graph::Place>(options.to),
                                  {options.reduce, tensors.weight},
@@ -65,7 +67,8 @@ void aggregate_extremes(Caller& caller, const ConstTensorView& x, const Optional
     require(reduce == Reduce::kMax || reduce == Reduce::kMin, "the reduction must be amax or amin");
     const TensorView out = allocate(caller, Result::kOutput, shape_of_result(x, counts.targets), x.dtype);
     const TensorView ties = allocate(caller, Result::kRecord, out.shape, DType::kInt32);
-    accept(caller, aggregate(caller.context, x, {counts.sources, counts.targets, by_target}, {reduce, weight}, out, ties));
+    accept(caller,
+           aggregate(caller.context, x, {counts.sources, counts.targets, by_target}, {reduce, weight}, out, ties));
   });
 }
 

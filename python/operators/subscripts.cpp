@@ -56,19 +56,28 @@ struct Picking {
     const int begin = subscript.first_axis;
     const int end = begin + static_cast<int>(subscript.indices.size());
     const Dims shape = broadcast_shape(subscript.indices);
-    if (begin < 0 || end == begin || end > self.shape.size() || self.shape.size() - (end - begin) + shape.size() > kMaxRank)
+    if (begin < 0 || end == begin || end > self.shape.size() ||
+        self.shape.size() - (end - begin) + shape.size() > kMaxRank)
       return std::nullopt;
     const std::optional<Long> stride = merged_stride(self.shape, self.strides, begin, end);
     const Dims lengths(self.shape.begin() + begin, end - begin);
-    Picking picking{begin, end, {}, lengths, shape, replaced(self.shape, begin, end, shape),
-                    count_elements("index", shape), count_elements("self", lengths), stride.value_or(0)};
+    Picking picking{begin,
+                    end,
+                    {},
+                    lengths,
+                    shape,
+                    replaced(self.shape, begin, end, shape),
+                    count_elements("index", shape),
+                    count_elements("self", lengths),
+                    stride.value_or(0)};
     for (const ConstTensorView& index : subscript.indices) {
       const std::optional<ConstTensorView> whole = expanded(index, shape);
       if (!whole || (index.dtype != DType::kInt32 && index.dtype != DType::kInt64)) return std::nullopt;
       picking.indices.push_back(*whole);
     }
     const bool is_empty = picking.rows == 0 || count_elements("the result", picking.picked_shape) == 0;
-    return stride && !is_empty && greater(picking.entries, picking.rows) < kMaxInt / 2 ? std::optional(picking) : std::nullopt;
+    return stride && !is_empty && greater(picking.entries, picking.rows) < kMaxInt / 2 ? std::optional(picking)
+                                                                                       : std::nullopt;
   }
 
   // Sets `wraps` if negative values are still to be counted from the end.
@@ -126,7 +135,8 @@ bool gather_rows(Caller& caller, const ConstTensorView& self, const Subscript& s
   as_operator(caller, is_index_select ? "index_select" : "index", [&] {
     const std::optional<Picking> picking = Picking::of(self, subscript);
     if (!picking) return;
-    if (!is_index_select && !(is_in_order(self) && std::all_of(picking->indices.begin(), picking->indices.end(), is_in_order)))
+    if (!is_index_select &&
+        !(is_in_order(self) && std::all_of(picking->indices.begin(), picking->indices.end(), is_in_order)))
       return;
     const Walk outer = walk_over(self.shape, self.strides, self.strides, 0, picking->begin);
     const Walk inner = walk_over(self.shape, self.strides, self.strides, picking->end, self.shape.size());
@@ -138,7 +148,8 @@ bool gather_rows(Caller& caller, const ConstTensorView& self, const Subscript& s
                               {},
                               false,
                               nullptr};
-    fits = count_elements("the result", picking->picked_shape) * bytes / gather.word_bytes() < scatter::kMostGatheredWords;
+    fits =
+        count_elements("the result", picking->picked_shape) * bytes / gather.word_bytes() < scatter::kMostGatheredWords;
     if (!fits) return;
     gather.out = allocate(caller, Result::kOutput, picking->picked_shape, self.dtype).data;
     gather.index = picking->one_index(caller, false, gather.wraps);

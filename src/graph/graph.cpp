@@ -18,13 +18,15 @@ void check_counts(Long edges, Long sources, Long targets) {
 
 unsigned* sorted_vector(const char* name, const ConstTensorView& sorted, Long edges, Long nodes) {
   check_input(name, sorted, DType::kInt32, {sorted_edges_length(edges, nodes)});
-  require(sorted.shape[0] < 2 || sorted.strides[0] == 1, name, " has strides ", sorted.strides, ", but must be contiguous");
+  require(sorted.shape[0] < 2 || sorted.strides[0] == 1, name, " has strides ", sorted.strides,
+          ", but must be contiguous");
   return static_cast<unsigned*>(const_cast<void*>(sorted.data));
 }
 
 Long count_edges(const Edges& edges) {
   check_counts(0, edges.sources, edges.targets);
-  const Long count = greater<Long>(count_elements("the sorted edges", edges.by_target.shape) - edges.targets - 1, 0) / 3;
+  const Long count =
+      greater<Long>(count_elements("the sorted edges", edges.by_target.shape) - edges.targets - 1, 0) / 3;
   check_counts(count, edges.sources, edges.targets);
   return count;
 }
@@ -96,7 +98,8 @@ class Binder {
 
   void run_into(const Context& context, const TensorView& result) {
     const Place to = problem.to;
-    check_output("the result", result, problem.dtype, to == kEdges ? edge_shape_ : with_first(node_shape_, nodes_at(to)));
+    check_output("the result", result, problem.dtype,
+                 to == kEdges ? edge_shape_ : with_first(node_shape_, nodes_at(to)));
     for (int input = 0; input < inputs_; ++input) check_disjoint("the result", result, names_[input], *views_[input]);
     const ConstTensorView written = result;
     if (to == kEdges) {
@@ -125,7 +128,8 @@ class Binder {
     problem.sorted = sorted_vector("the reversed edges", *edges_.by_source, p.entries, edges_.sources);
   }
 
-  const ConstTensorView& checked(const char* name, const std::optional<ConstTensorView>& tensor, const Dims& shape, int role) {
+  const ConstTensorView& checked(const char* name, const std::optional<ConstTensorView>& tensor, const Dims& shape,
+                                 int role) {
     if (!tensor) fail(StatusCode::kInvalidArgument, "this call needs ", name);
     return checked(name, *tensor, shape, role);
   }
@@ -158,7 +162,9 @@ void run_product(const Context& context, const Edges& edges, const Product& prod
   const std::optional<ConstTensorView>& weight = product.factors[kEdges];
   const std::optional<ConstTensorView> saved_weight = has_ties ? product.params.weight : std::nullopt;
   Binder binder(edges, product.params.reduce, product.to, names[given], *nodes,
-                product.to == kEdges ? result : weight ? weight : saved_weight);
+                product.to == kEdges ? result
+                : weight             ? weight
+                                     : saved_weight);
   Params& p = binder.problem.params;
   for (const Place place : {kSources, kTargets}) {
     if (place != product.to) binder.bind_rows(place, names[place], product.factors[place], place);
@@ -208,9 +214,9 @@ Status reverse_edges(const Context& context, const Edges& edges, const TensorVie
     const graph::SortParams params{graph::count_edges(edges), {1, edges.sources, 1}, {1, edges.targets, 1}, 1};
     const unsigned* sorted = graph::sorted_vector("the sorted edges", edges.by_target, params.entries, edges.targets);
     check_disjoint("the result", by_source, "the sorted edges", edges.by_target);
-    run(context,
-        graph::SortProblem{params, sorted + graph::neighbours_begin(&params), sorted, sorted + graph::numbers_begin(&params),
-                           graph::sorted_vector("the result", by_source, params.entries, edges.sources)});
+    run(context, graph::SortProblem{params, sorted + graph::neighbours_begin(&params), sorted,
+                                    sorted + graph::numbers_begin(&params),
+                                    graph::sorted_vector("the result", by_source, params.entries, edges.sources)});
   });
 }
 
@@ -233,8 +239,8 @@ Status aggregate(const Context& context, const ConstTensorView& x, const Edges& 
 Status aggregate_x_backward(const Context& context, const ConstTensorView& grad_out, const Edges& edges,
                             const AggregateParams& params, const AggregateSaved& saved, const TensorView& grad_x) {
   return public_call(context, "aggregate_x_backward", [&] {
-    graph::run_product(context, edges, {{std::nullopt, params.weight, grad_out}, graph::kSources, params, saved}, grad_x,
-                graph::kAggregateNames);
+    graph::run_product(context, edges, {{std::nullopt, params.weight, grad_out}, graph::kSources, params, saved},
+                       grad_x, graph::kAggregateNames);
   });
 }
 
@@ -243,7 +249,7 @@ Status aggregate_weight_backward(const Context& context, const ConstTensorView& 
                                  const TensorView& grad_weight) {
   return public_call(context, "aggregate_weight_backward", [&] {
     graph::run_product(context, edges, {{saved.x, std::nullopt, grad_out}, graph::kEdges, params, saved}, grad_weight,
-                graph::kAggregateNames);
+                       graph::kAggregateNames);
   });
 }
 

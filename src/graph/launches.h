@@ -17,8 +17,8 @@ void run_sort(const Context& context, const SortProblem& problem) {
   Launcher launcher(context);
   const SortParams& p = problem.params;
   SortJob sort;
-  carve_workspace(context,
-                  [&](Carver& carver) { sort = carve_sort<Launcher>(carver, p.entries, p.owner.nodes, problem.sorted); });
+  carve_workspace(
+      context, [&](Carver& carver) { sort = carve_sort<Launcher>(carver, p.entries, p.owner.nodes, problem.sorted); });
   const auto* neighbours32 = typed<int>(problem.neighbours);
   const auto* neighbours64 = typed<Long>(problem.neighbours);
   const auto fill = [&](unsigned* keys, unsigned* numbers) {
@@ -44,7 +44,9 @@ void launch_to_nodes(Launcher& launcher, const Problem& given) {
   Params p = given.params;
   const Long chunk_count = scatter::plan_chunks(&p, kChunkBits);
   scatter::Partial<Wide<T>>* chunks = nullptr;
-  const auto carve = [&](Carver& carver) { chunks = carver.take<scatter::Partial<Wide<T>>>(chunk_count * given.columns()); };
+  const auto carve = [&](Carver& carver) {
+    chunks = carver.take<scatter::Partial<Wide<T>>>(chunk_count * given.columns());
+  };
   run_staged(launcher, given, carve, [&](const Problem& problem) {
     const auto in = problem.inputs<T>();
     for_each_level(p, [&](Long owners) {
@@ -64,8 +66,9 @@ void run_portable(const Context& context, const Problem& given) {
     run_staged(launcher, given, [&](const Problem& problem) {
       const Params& p = problem.params;
       const auto in = problem.inputs<T>();
-      launcher.template launch<ToEdges, T>(p.entries * weights_per_edge(&p), p, in.at_neighbours, in.at_owners, in.sorted,
-                                           in.saved_x, in.saved_weight, in.saved_out, in.saved_ties, problem.result<T>());
+      launcher.template launch<ToEdges, T>(p.entries * weights_per_edge(&p), p, in.at_neighbours, in.at_owners,
+                                           in.sorted, in.saved_x, in.saved_weight, in.saved_out, in.saved_ties,
+                                           problem.result<T>());
     });
   });
 }

@@ -36,13 +36,22 @@ struct Problem {
 
   [[nodiscard]] int written_role() const { return to; }
   [[nodiscard]] Long columns() const { return params.heads * params.depth; }
-  [[nodiscard]] MP_FN bool shares_by_ties() const { return scatter::shares_ties(params.reduce) && params.finds_extremes == 0; }
+  [[nodiscard]] MP_FN bool shares_by_ties() const {
+    return scatter::shares_ties(params.reduce) && params.finds_extremes == 0;
+  }
 
   template <class T>
   [[nodiscard]] MP_FN Inputs<const T*, const unsigned*> inputs() const {
     const auto of = [&](int role) { return static_cast<const T*>(data[role]); };
-    return {of(to == kSources ? kTargets : kSources), of(kEdges), of(kTargets), sorted, target_starts, of(kSavedX),
-            of(kSavedWeight), of(kSavedOut), ties};
+    return {of(to == kSources ? kTargets : kSources),
+            of(kEdges),
+            of(kTargets),
+            sorted,
+            target_starts,
+            of(kSavedX),
+            of(kSavedWeight),
+            of(kSavedOut),
+            ties};
   }
   template <class T>
   [[nodiscard]] MP_FN T* result() const {

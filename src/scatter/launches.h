@@ -2,9 +2,9 @@
 #pragma once
 
 #include "runtime/sorting.h"
+#include "scatter/keep_self.h"
 #include "scatter/portable/backward.h"
 #include "scatter/portable/forward.h"
-#include "scatter/keep_self.h"
 
 namespace millpond::scatter {
 
@@ -22,8 +22,9 @@ void sort_entries(Launcher& launcher, const Problem& problem, const SortJob& sor
   const auto fill = [&](unsigned* keys, unsigned* numbers) {
     return deferred<Keys>(sort.count, p.keying, problem.index32(), problem.index64(), keys, numbers, launcher.faults());
   };
-  sort_between(launcher, sort, fill,
-               deferred<Starts>(starts != nullptr ? p.slots + 1 : 0, p, static_cast<const unsigned*>(sort.sorted_keys), starts));
+  sort_between(
+      launcher, sort, fill,
+      deferred<Starts>(starts != nullptr ? p.slots + 1 : 0, p, static_cast<const unsigned*>(sort.sorted_keys), starts));
 }
 
 // A sort whose results are the caller's plan.

@@ -20,7 +20,7 @@ struct Problem {
   DType dtype = DType::kFloat32;
   Params params{};
   std::array<void*, kRoles> data{};  // Only the written role's is written.
-  std::vector<Staged> staged;             // The tensors whose strides do not reduce to three.
+  std::vector<Staged> staged;        // The tensors whose strides do not reduce to three.
   const void* index = nullptr;
   unsigned* plan = nullptr;  // The sorted keys, then the entries in that order. Written by kPlan alone.
   unsigned* tallies = nullptr;

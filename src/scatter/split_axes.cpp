@@ -72,8 +72,12 @@ Split bind_index(Problem& problem, const Dims& self_shape, const ConstTensorView
   Dims slot_strides = self_shape;
   for (int axis = split.begin; axis < split.end; ++axis) slot_strides[axis] = product(self_shape, axis + 1, split.end);
   const Long slot_step = std::exchange(slot_strides[dim], 0);
-  params.keying = {walk_over(src_shape, index_strides, slot_strides, split.begin, split.end), self_shape[dim],
-                   slot_step, params.slots, index.dtype == DType::kInt32, 0};
+  params.keying = {walk_over(src_shape, index_strides, slot_strides, split.begin, split.end),
+                   self_shape[dim],
+                   slot_step,
+                   params.slots,
+                   index.dtype == DType::kInt32,
+                   0};
   problem.index = index.data;
   return split;
 }

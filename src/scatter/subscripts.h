@@ -57,8 +57,9 @@ struct RowGather {
 
   // The most bytes that a thread can move at once.
   [[nodiscard]] Long word_bytes() const {
-    const auto all = static_cast<Long>(reinterpret_cast<std::uintptr_t>(table) | reinterpret_cast<std::uintptr_t>(out)) |
-                     shape.inner | strides.outer | strides.row | 16;
+    const auto all =
+        static_cast<Long>(reinterpret_cast<std::uintptr_t>(table) | reinterpret_cast<std::uintptr_t>(out)) |
+        shape.inner | strides.outer | strides.row | 16;
     return all & -all;
   }
 };

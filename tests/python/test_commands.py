@@ -96,7 +96,7 @@ def test_bench_writes_its_rows_and_chart(tmp_path):
     assert "densenet_transition" in chart.read_text()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/migration.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/graphs.md", "docs/operators.md", "docs/migration.md"])
 def test_the_docs_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -246,7 +246,9 @@ REFUSALS = {
     "source has dtype float32, but must be int32 or int64": lambda: millpond.Edges(NUMBERS.float(), NUMBERS, 5),
     "aggregate: edges is a Tensor, but must be a millpond.Edges": lambda: millpond.aggregate(ONES, NUMBERS),
     "aggregate: reduce is 'prod', but must be sum": lambda: millpond.aggregate(ONES, edges_on(), "prod"),
-    r"aggregate: x has shape \[4, 2, 3\], but must have shape \[5, 2, 3\]": lambda: millpond.aggregate(ONES[1:], edges_on()),
+    r"aggregate: x has shape \[4, 2, 3\], but must have shape \[5, 2, 3\]": lambda: millpond.aggregate(
+        ONES[1:], edges_on()
+    ),
     "aggregate: x has dtype int64": lambda: millpond.aggregate(ONES.long(), edges_on()),
     r"aggregate: weight has shape \[7, 3\]": lambda: millpond.aggregate(ONES, edges_on(), weight=torch.ones(7, 3)),
     r"edge_dot: b has shape \[5, 2, 3\]": lambda: millpond.edge_dot(ONES, ONES, edges_on()),

@@ -45,7 +45,11 @@ class Graph:
 def draw_graph(rng):
     """Degrees fall on both sides of each level of chunks, and widths on both sides of a vector."""
     count = pick(rng, [0, 1, 7, 100, 700, 700, 5000, 70000])
-    rows = [(), (1,), (3,), (8,), (2, 4), (17,), (4, 1), (3, 10), (64,)] + [(2, 3, 12), (136,), (602,)] * (count <= 700)
+    rows = [(), (1,), (3,), (8,), (2, 4), (17,), (4, 1), (3, 10), (2,), (6,), (13,), (40,), (64,), (100,)] + [
+        (2, 3, 12),
+        (136,),
+        (602,),
+    ] * (count <= 700)
     sources, targets = (pick(rng, [1, 2, 30, 300, 3 * min(count, 700) + 1]) for _ in range(2))
     source, target = ((rng.random(count) ** pick(rng, [1, 4]) * nodes).astype(np.int64) for nodes in (sources, targets))
     target = np.sort(target) if rng.random() < 0.2 else target

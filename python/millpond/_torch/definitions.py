@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -15,7 +15,7 @@ def _raise_index_error(message: str) -> NoReturn:
     raise IndexOutOfRange(message)
 
 
-_OPERATORS = (
+_OPERATORS: tuple[Any, ...] = (
     *graph.OPERATORS,
     *pool.OPERATORS,
     *roi.OPERATORS,

@@ -18,7 +18,7 @@ from millpond._windows import Ints
 
 
 def replacing(original: Callable[..., Any], replacement: Callable[..., Any], is_on: Callable[[], bool]) -> Any:
-    """`replacement` takes the original function, then its arguments. Someone may keep the result, so it asks `is_on`."""
+    """`replacement` takes the original function, then its arguments. The result may be kept, so it asks `is_on`."""
 
     @functools.wraps(original)
     def patched(*args: object, **kwargs: object) -> object:

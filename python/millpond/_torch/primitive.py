@@ -206,7 +206,9 @@ def define(library: torch.library.Library, description: type[Primitive[Any]] | C
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
     name = library.define(description.schema, tags=tags)
     # The same under another name, so that the calls of compiled graphs can be counted. No saved program holds it.
-    compiled = library.define(description.schema.replace("(", ".compiled(", 1), tags=tags) + ".compiled"
+    # torch could not remove two overloads of one signature, hence an argument that is never given.
+    schema = description.schema.replace("(", ".compiled(", 1).replace(") ->", ", *, bool unused=False) ->")
+    compiled = library.define(schema, tags=tags) + ".compiled"
     operator = getattr(torch.ops.millpond, name).default
     library.impl(name, functools.partial(_on_device, description), "CompositeExplicitAutograd")
     library.impl(name, functools.partial(_on_autograd, description, operator), "Autograd", with_keyset=True)

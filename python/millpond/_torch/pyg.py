@@ -33,9 +33,9 @@ def _fused(pyg_propagate: types.FunctionType) -> types.FunctionType:
     return wrapper
 
 
-def _with_subclasses(kind: type) -> Iterator[type]:
+def _with_subclasses(kind: type[object]) -> Iterator[type[object]]:
     yield kind
-    for each in kind.__subclasses__():
+    for each in type.__subclasses__(kind):
         yield from _with_subclasses(each)
 
 
@@ -66,7 +66,7 @@ def _apply() -> None:
     pyg = sys.modules["torch_geometric"]
     if ".".join(pyg.__version__.split(".")[:2]) not in TESTED_VERSIONS:
         runtime.warn_once(
-            f"millpond does not fuse the layers of PyTorch Geometric {pyg.__version__}, as it has only been tested with "
+            f"millpond does not fuse the layers of PyTorch Geometric {pyg.__version__}, as it was only tested with "
             f"{', '.join(TESTED_VERSIONS)}. Their scatters and gathers are still served"
         )
         return

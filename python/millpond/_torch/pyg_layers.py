@@ -126,7 +126,9 @@ def _ends(
     return _Ends(target, source, GraphCounts(sources, source.shape[0], targets)) if is_square else None
 
 
-def _aggregate(layer: Layer, edge_index: object, arguments: Mapping[str, Any], kind: _Kind, ranks: _Ranks) -> Tensor | None:
+def _aggregate(
+    layer: Layer, edge_index: object, arguments: Mapping[str, Any], kind: _Kind, ranks: _Ranks
+) -> Tensor | None:
     x: Any = arguments.get(kind.nodes)
     weight, reduce = arguments.get(kind.weight), kind.reduce
     x, at_targets = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, None)
@@ -178,7 +180,7 @@ def _attend(layer: Layer, edge_index: object, arguments: Mapping[str, Any], redu
 
 def propagate(layer: Layer, edge_index: object, arguments: Mapping[str, Any]) -> Tensor | None:
     aggregation = layer._modules.get("aggr_module")
-    kind = _kind_of(type(aggregation), *_steps_of(type(layer)))
+    kind = _kind_of(aggregation.__class__, *_steps_of(type(layer)))
     if kind is None or "graph" not in routing.enabled or not _is_as_its_class(layer, aggregation):
         return None
     if kind.ranks is None:

@@ -65,7 +65,11 @@ def _wins_when_compiled(
 
 
 def _with_out(
-    name: str, serve: Callable[..., Tensor | Sequence[Tensor]], *outs: str, takes: _Test | None = None, compiled: _Test | None = None
+    name: str,
+    serve: Callable[..., Tensor | Sequence[Tensor]],
+    *outs: str,
+    takes: _Test | None = None,
+    compiled: _Test | None = None,
 ) -> Iterator[Route]:
     """The overload with `outs` is named after the first."""
     yield Route(f"aten::{name}", serve, takes, differentiable=outs != ("grad_input",), compiled=compiled)

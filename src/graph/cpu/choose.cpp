@@ -36,7 +36,8 @@ void run_node_vectors(const Context& context, const Problem& given) {
   cpu::Launcher launcher(context);
   run_staged(launcher, given, carve, [&](const Problem& problem) {
     job.problem = &problem;
-    for_each_level(p, [&](Long owners) { workers.run(context, isa_for(problem), job, p.level > 0 ? owners : job.stretches); });
+    for_each_level(
+        p, [&](Long owners) { workers.run(context, isa_for(problem), job, p.level > 0 ? owners : job.stretches); });
   });
 }
 
@@ -62,8 +63,12 @@ const KernelNames kNames(kProducts, kSorts);
 
 }  // namespace
 
-void run_on(OnCpu /*device*/, const Context& context, const SortProblem& problem) { choose_and_run(kSorts, context, problem); }
+void run_on(OnCpu /*device*/, const Context& context, const SortProblem& problem) {
+  choose_and_run(kSorts, context, problem);
+}
 
-void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) { choose_and_run(kProducts, context, problem); }
+void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
+  choose_and_run(kProducts, context, problem);
+}
 
 }  // namespace millpond::graph

@@ -21,8 +21,12 @@ const KernelNames kNames(kProducts, kSorts);
 
 }  // namespace
 
-void run_on(OnCuda /*device*/, const Context& context, const SortProblem& problem) { choose_and_run(kSorts, context, problem); }
+void run_on(OnCuda /*device*/, const Context& context, const SortProblem& problem) {
+  choose_and_run(kSorts, context, problem);
+}
 
-void run_on(OnCuda /*device*/, const Context& context, const Problem& problem) { choose_and_run(kProducts, context, problem); }
+void run_on(OnCuda /*device*/, const Context& context, const Problem& problem) {
+  choose_and_run(kProducts, context, problem);
+}
 
 }  // namespace millpond::graph

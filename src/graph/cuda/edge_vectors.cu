@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(kThreads)
   const auto multiply = [&](const Lanes<T>& lanes, WideVector<T>(&products)[N]) {
 #pragma unroll
     for (int n = 0; n < N; ++n) {
-      products[n] = wide_product(lanes.load_row(in.at_neighbours, edges[n].source), lanes.load_row(in.at_owners, edges[n].target));
+      products[n] = wide_product(lanes.load_row(in.at_neighbours, edges[n].source),
+                                 lanes.load_row(in.at_owners, edges[n].target));
       if constexpr (kIsTied) {
         TiedEdge<T> tied;
         tied.fetch(p, in, lanes, edges[n]);
@@ -86,7 +87,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int n = 0; n < N; ++n) {
     if (lane == 0 && exists[n])
-      job.result[weight_offset(&p, p.at_edges, edges[n].number, {team, 0})] = narrow<T>(conclude(&p, sums[n], counts[n]));
+      job.result[weight_offset(&p, p.at_edges, edges[n].number, {team, 0})] =
+          narrow<T>(conclude(&p, sums[n], counts[n]));
   }
 }
 
@@ -102,12 +104,18 @@ Long teams_for(const Problem& problem) {
 template <class T>
 void launch(const Context& context, const Problem& problem) {
   const Long turns = ceil_div<Long>(problem.params.entries, kEdgesPerThread);
-  run_with_padded_rows<T>(context, problem, [](Carver& /*carver*/) {}, [&](const VectorInputs<T>& in, T* result) {
-    const Job<T> job{in, result, static_cast<int>(vectors_per_head(problem)), team_bits_for(problem),
-                     cuda::Divider(teams_for(problem)), static_cast<int>(turns)};
-    cuda::launch(context, problem.shares_by_ties() ? edge_vectors<T, true> : edge_vectors<T, false>,
-                 cuda::grid_for(turns * teams_for(problem) << job.team_bits, kThreads), problem.params, job);
-  });
+  run_with_padded_rows<T>(
+      context, problem, [](Carver& /*carver*/) {},
+      [&](const VectorInputs<T>& in, T* result) {
+        const Job<T> job{in,
+                         result,
+                         static_cast<int>(vectors_per_head(problem)),
+                         team_bits_for(problem),
+                         cuda::Divider(teams_for(problem)),
+                         static_cast<int>(turns)};
+        cuda::launch(context, problem.shares_by_ties() ? edge_vectors<T, true> : edge_vectors<T, false>,
+                     cuda::grid_for(turns * teams_for(problem) << job.team_bits, kThreads), problem.params, job);
+      });
 }
 
 }  // namespace

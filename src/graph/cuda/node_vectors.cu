@@ -38,9 +38,12 @@ struct Results {
   Totals<T, kCompares>*leads, *tails;
   bool are_vectors;  // Every row of them is whole and aligned ones.
 
-  __device__ void store(const Params& p, const Lanes<T>& lanes, unsigned node, const Totals<T, kCompares>& totals) const {
+  __device__ void store(const Params& p, const Lanes<T>& lanes, unsigned node,
+                        const Totals<T, kCompares>& totals) const {
     const Long at = node_offset(&p, 0, lanes.column) + Long{node} * static_cast<unsigned>(p.heads * p.depth);
-    const auto put = [&](auto* first, const auto& pack) { are_vectors ? cuda::store_pack(first, pack) : lanes.store_each(first, pack); };
+    const auto put = [&](auto* first, const auto& pack) {
+      are_vectors ? cuda::store_pack(first, pack) : lanes.store_each(first, pack);
+    };
     put(values + at, cuda::narrow_pack<T>(totals.values));
     if constexpr (kCompares) {
       if (p.has_ties != 0) put(ties + at, totals.tallies);
@@ -117,7 +120,8 @@ __global__ void __launch_bounds__(kThreads)
   const int tile_number = tiling.tiles.peel(slice);
   const int first = tile_number * tiling.tile.divisor;
   const unsigned owner_before = first > 0 ? in.sorted[first - 1] : kNobody;
-  const unsigned owner_after = first + tiling.tile.divisor < p.entries ? in.sorted[first + tiling.tile.divisor] : kNobody;
+  const unsigned owner_after =
+      first + tiling.tile.divisor < p.entries ? in.sorted[first + tiling.tile.divisor] : kNobody;
   tile.load(p, in, tiling, first);
 
   int team = threadIdx.x;
@@ -192,16 +196,23 @@ Tiling tiling_for(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   const Long vectors = p.heads * vectors_per_head(problem);
   // Weights as long as the rows are most of what is read, and come fastest whole.
-  const Long fitting = p.weighs_columns != 0 ? vectors : cuda::vectors_per_slice(context, problem.neighbours, vectors, p.entries);
+  const Long fitting =
+      p.weighs_columns != 0 ? vectors : cuda::vectors_per_slice(context, problem.neighbours, vectors, p.entries);
   const Long per_slice = fitting <= cuda::kWarp ? fitting : ceil_div(vectors, ceil_div<Long>(vectors, cuda::kWarp));
   const int teams = kThreads / static_cast<int>(per_slice);
   // Shorter stretches give a small graph more threads.
-  int bits = getenv("T_BITS") ? atoi(getenv("T_BITS")) : kMostStretchBits;
-  while (bits > kLeastStretchBits && (teams << bits > kMostInTile || p.entries * vectors >> bits < 2 * cuda::kBusyThreads))
+  int bits = kMostStretchBits;
+  while (bits > kLeastStretchBits &&
+         (teams << bits > kMostInTile || p.entries * vectors >> bits < 2 * cuda::kBusyThreads))
     --bits;
   using cuda::Divider;
-  return {Divider(per_slice), Divider(vectors_per_head(problem)), Divider(vectors), Divider(teams << bits),
-          Divider(ceil_div<Long>(p.entries, teams << bits)), teams, bits};
+  return {Divider(per_slice),
+          Divider(vectors_per_head(problem)),
+          Divider(vectors),
+          Divider(teams << bits),
+          Divider(ceil_div<Long>(p.entries, teams << bits)),
+          teams,
+          bits};
 }
 
 template <class T, Terms kTerms>

@@ -63,7 +63,8 @@ struct Lanes {
 
   template <class Element>
   __device__ void store(Element* first, const Pack<Element, V>& values, Long stride = 1) const {
-    if (count == V && stride == 1 && cuda::is_aligned(first, cuda::kVectorBytes)) return cuda::store_pack(first, values);
+    if (count == V && stride == 1 && cuda::is_aligned(first, cuda::kVectorBytes))
+      return cuda::store_pack(first, values);
     store_each(first, values, stride);
   }
 
@@ -76,7 +77,8 @@ struct Lanes {
   }
 
   // Ones if there are none.
-  __device__ Vector<T> load_weights(const Params& p, bool exist, const T* weights, EdgeStrides strides, unsigned edge) const {
+  __device__ Vector<T> load_weights(const Params& p, bool exist, const T* weights, EdgeStrides strides,
+                                    unsigned edge) const {
     const T* first = weights + weight_offset(&p, strides, edge, column);
     if (exist && p.weighs_columns != 0) return load(first, strides.weight);
     const T weight = exist ? *first : narrow<T>(1);
@@ -154,8 +156,8 @@ void run_with_padded_rows(const Context& context, const Problem& given, Carve&& 
   run_staged(launcher, given, carve_all, [&](Problem problem) {
     for (int role = 0; role < kRoles; ++role) {
       if (copies[role] == nullptr) continue;
-      cuda::launch(context, pad_heads<T>, cuda::grid_for(vectors_in(role), 256), typed<T>(problem.data[role]), copies[role],
-                   vectors_in(role), p.depth, per_head);
+      cuda::launch(context, pad_heads<T>, cuda::grid_for(vectors_in(role), 256), typed<T>(problem.data[role]),
+                   copies[role], vectors_in(role), p.depth, per_head);
       problem.data[role] = copies[role];
     }
     body(problem.inputs<T>(), problem.result<T>());

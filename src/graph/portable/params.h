@@ -20,7 +20,7 @@ struct Params {
   int weighs_columns;  // An edge has a weight for each column of the one head, and not one for each head.
   int has_weight, has_saved_weight;
   int owns_sources;
-  int finds_extremes, has_ties;  // The messages are compared, not summed; and their ties are wanted.
+  int finds_extremes, has_ties;   // The messages are compared, not summed; and their ties are wanted.
   int levels, level, chunk_bits;  // See scatter/portable/forward.h.
 };
 

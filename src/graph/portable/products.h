@@ -30,7 +30,8 @@ MP_FN Wide<T> term_of(I in, P p, Long position, Column column) {
       p->has_weight != 0 ? widen(T(in.at_edges[weight_offset(p, p->at_edges, edge.number, column)])) : Wide<T>(1);
   if (p->finds_extremes != 0) return message_of<T>(value, weight);
   if (scatter::shares_ties(p->reduce)) return share_if_tied<T>(in, p, edge, column, value * weight);
-  return divides_each_term(p) ? scatter::mean_of(value * weight, edges_into(in.target_starts, edge.target)) : value * weight;
+  return divides_each_term(p) ? scatter::mean_of(value * weight, edges_into(in.target_starts, edge.target))
+                              : value * weight;
 }
 
 // The sorted positions of an owner: at level 0 a node, and above it a chunk.

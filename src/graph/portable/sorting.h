@@ -35,7 +35,8 @@ MP_FN void graph_keys(Narrow owners32, Broad owners64, Narrow neighbours32, Broa
   const bool is_good = is_node(p->owner, owner) && is_node(p->neighbour, neighbour);
   if (!is_good && p->is_reversal == 0) {
     const bool blames_owner = is_node(p->neighbour, neighbour);
-    report_fault(faults, Fault{blames_owner ? owner : neighbour, blames_owner ? p->owner.nodes : p->neighbour.nodes, id, false});
+    report_fault(
+        faults, Fault{blames_owner ? owner : neighbour, blames_owner ? p->owner.nodes : p->neighbour.nodes, id, false});
   }
   keys[id] = static_cast<unsigned>(is_good ? owner : p->owner.nodes);
   numbers[id] = static_cast<unsigned>(id);
@@ -44,7 +45,8 @@ MP_FN void graph_keys(Narrow owners32, Broad owners64, Narrow neighbours32, Broa
 // Writes the last two arrays of `sorted`. A bad edge gets the neighbour 0, so that a kernel may fetch it ahead.
 template <class T, class Narrow, class Broad, class Keys, class Out, class P>
 MP_FN void graph_neighbours(Narrow neighbours32, Broad neighbours64, Keys earlier_numbers, Out sorted, P p, Long id) {
-  if (id <= p->owner.nodes) sorted[3 * p->entries + id] = static_cast<unsigned>(first_at_least(sorted, 0, p->entries, id));
+  if (id <= p->owner.nodes)
+    sorted[3 * p->entries + id] = static_cast<unsigned>(first_at_least(sorted, 0, p->entries, id));
   if (id >= p->entries) return;
   const Long place = sorted[p->entries + id];
   const Long neighbour = node_at(neighbours32, neighbours64, p->neighbour, place);

@@ -98,7 +98,8 @@ __device__ inline void add_up_blocks(Ledger& ledger, Digit digit) {
     unsigned counts[kBlocksPerLane];
     unsigned own = 0;
 #pragma unroll
-    for (int n = 0; n < kBlocksPerLane; ++n) own += counts[n] = first + n < gridDim.x ? ledger.counts[first + n][value] : 0;
+    for (int n = 0; n < kBlocksPerLane; ++n)
+      own += counts[n] = first + n < gridDim.x ? ledger.counts[first + n][value] : 0;
     unsigned before = sum_over_lanes_below(own);
 #pragma unroll
     for (int n = 0; n < kBlocksPerLane; before += counts[n++]) {
@@ -233,9 +234,9 @@ void sort_between(Launcher& launcher, const SortJob& job, const Fill& fill, cons
   if (job.count == 0 || job.count > radix::kMostPairs || forced_kernel() == "portable")
     return sort_in_turn(launcher, job, fill, after);
   const int passes = ceil_div(job.key_bits(), radix::kDigitBits);
-  radix::Sort sort{static_cast<int>(job.count),  passes,
+  radix::Sort sort{static_cast<int>(job.count),      passes,
                    ceil_div(job.key_bits(), passes), {job.keys, job.numbers},
-                   {job.sorted_keys, job.order}, static_cast<radix::Ledger*>(job.scratch)};
+                   {job.sorted_keys, job.order},     static_cast<radix::Ledger*>(job.scratch)};
   if (passes % 2 == 0) std::swap(sort.first, sort.second);
   const auto filling = fill(sort.first.keys, sort.first.numbers);
   launch_phases<radix::radix_sort<std::decay_t<decltype(filling)>, After>>(

@@ -9,7 +9,6 @@ namespace millpond::cuda {
 // How many of a row's vectors to take at once, so that the L2 cache holds them for all rows.
 inline Long vectors_per_slice(const Context& context, Long rows, Long vectors, Long reads) {
   constexpr Long kLineVectors = 128 / kVectorBytes;
-  if (const char* v = getenv("T_SLICE")) return lesser(vectors, atol(v));
   if (vectors <= kLineVectors || reads < 3 * rows) return vectors;
   // Each half of the cache keeps its own copy of what its multiprocessors read.
   const Long fitting = device_attribute(context, cudaDevAttrL2CacheSize) / 2 / kVectorBytes / greater<Long>(rows, 1);

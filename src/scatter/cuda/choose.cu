@@ -22,13 +22,13 @@ bool suits_bins(const Problem& problem) {
   return has_narrow_rows(problem) && !(problem.params.entries <= 256 && scan_applies(problem));
 }
 
-// A sort takes a dozen launches, and atomics on one target take turns.
+// A sort and its sums take several launches, and atomics on one target take turns.
 bool is_small_and_uncrowded(const Problem& problem) {
   const Params& p = problem.params;
   return greater(p.entries, p.slots) * problem.lanes() <= 3 << 20 && p.entries <= 1024 * p.slots;
 }
 
-// A table costs a pass over all targets, or if it is sparse four bytes for each. CUB sorts a short index in one launch.
+// A table costs a pass over all targets, or if it is sparse four bytes for each.
 bool fills_its_table(const Problem& problem) {
   const Params& p = problem.params;
   return is_sparse(problem) ? p.entries > 4096 && target_count(&p) <= 1 << 26 && p.entries * problem.lanes() <= 1 << 21

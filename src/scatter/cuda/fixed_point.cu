@@ -1,8 +1,8 @@
 // Float sums of narrow rows, without a sort.
 // Owner:      none while members arrive. Then one thread owns each target.
 // Repeatable: members are added as integers, which gives the same sum in any order. If all of them fit one scale, as
-//             they do unless they differ by a factor of 2^50, that is exact. Otherwise a pass finds each target's largest
-//             exponent, and its members are rounded at least 37 bits below it (74 for float64).
+//             they do unless they differ by a factor of 2^50, that is exact. Otherwise a pass finds each target's
+//             largest exponent, and its members are rounded at least 37 bits below it (74 for float64).
 // Cost:       src is read twice. On one scale a member takes one atomic, as in a sum of floats.
 #include <limits>
 
@@ -65,8 +65,7 @@ struct FixedPoint {
       return limbs[0] < kBelow ? infinity() : limbs[0] % kBelow == 0 ? -infinity() : not_a_number();
     W scaled = static_cast<long long>(left_over);
 #pragma unroll
-    for (int n = kLimbs - 1; n >= 0; --n)
-      scaled = static_cast<long long>(limbs[n]) + scalbn(scaled, -term_bits);
+    for (int n = kLimbs - 1; n >= 0; --n) scaled = static_cast<long long>(limbs[n]) + scalbn(scaled, -term_bits);
     return scalbn(scaled, -shift_for(size));
   }
 };
@@ -180,8 +179,8 @@ __global__ void __launch_bounds__(cuda::kPhasedThreads, 2)
     constexpr int kLimbs = FixedPoint<Wide<T>>::kLimbs;
     const Limb extra = table.extras[cell];
     const unsigned size = common != kNothing ? common : extra;
-    const Wide<T> sum =
-        table.format.decode(cuda::load_pack<kLimbs>(table.sums + Long{cell} * kLimbs), common != kNothing ? extra : 0, size);
+    const Wide<T> sum = table.format.decode(cuda::load_pack<kLimbs>(table.sums + Long{cell} * kLimbs),
+                                            common != kNothing ? extra : 0, size);
     conclude_target(kSum, p, members, targets, target, {sum, 0, 0},
                     table.counts != nullptr ? table.counts[counting_cell(members, directory, cell)] : size != kNothing);
   });

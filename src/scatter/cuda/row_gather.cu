@@ -1,7 +1,8 @@
 // Gathers rows of any dtype, in the widest words that they are made of.
 // Owner:      a thread owns a few words of the result, each of another row.
 // Repeatable: nothing is summed.
-// Cost:       the result is written once. A table that is picked from many times goes in slices that the L2 cache holds.
+// Cost:       the result is written once. A table that is picked from many times goes in slices that the L2 cache
+// holds.
 #undef NDEBUG
 #include <cassert>
 
@@ -104,6 +105,8 @@ const KernelNames kNames(kGathers);
 
 }  // namespace
 
-void run_on(OnCuda /*device*/, const Context& context, const RowGather& gather) { choose_and_run(kGathers, context, gather); }
+void run_on(OnCuda /*device*/, const Context& context, const RowGather& gather) {
+  choose_and_run(kGathers, context, gather);
+}
 
 }  // namespace millpond::scatter

@@ -128,7 +128,8 @@ void run_with_table(const Context& context, const Problem& given, Table table) {
   cuda::Launcher launcher(context);
   run_staged(launcher, given, carve, [&](const Problem& problem) {
     if (sparse) copy_self_to_out(launcher, problem);
-    const Long blocks = greater(ceil_div<Long>(count, kMembersPerBlock), ceil_div<Long>(directory.cells, cuda::kPhasedThreads));
+    const Long blocks =
+        greater(ceil_div<Long>(count, kMembersPerBlock), ceil_div<Long>(directory.cells, cuda::kPhasedThreads));
     cuda::launch_phases<kKernel>(context, blocks, problem.params, Members<T>(context, problem), table,
                                  Targets<T>(problem, 1));
   });

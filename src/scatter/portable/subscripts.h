@@ -21,7 +21,8 @@ struct SubscriptParams {
 
 // A bad value gives the place -1, for good.
 template <class Narrow, class Broad, class Faults, class P>
-MP_FN Long place_within(Long place, Narrow index32, Broad index64, Long offset, Subscript axis, Faults faults, P p, Long id) {
+MP_FN Long place_within(Long place, Narrow index32, Broad index64, Long offset, Subscript axis, Faults faults, P p,
+                        Long id) {
   if (axis.length < 0) return place;
   const Long value = axis.is_int32 != 0 ? Long(index32[offset]) : Long(index64[offset]);
   if (value >= -axis.length && value < axis.length)
@@ -31,10 +32,11 @@ MP_FN Long place_within(Long place, Narrow index32, Broad index64, Long offset, 
 }
 
 template <class T, class Narrow, class Broad, class Places, class Faults, class P>
-MP_FN void scatter_subscripts(Narrow first32, Broad first64, Narrow second32, Broad second64, Places places, Faults faults,
-                              P p, Long id) {
+MP_FN void scatter_subscripts(Narrow first32, Broad first64, Narrow second32, Broad second64, Places places,
+                              Faults faults, P p, Long id) {
   const Offsets at = offsets_at(&p->walk, static_cast<unsigned>(id));
-  const Long place = place_within(p->continues != 0 ? Long(places[id]) : 0, first32, first64, at.from, p->first, faults, p, id);
+  const Long place =
+      place_within(p->continues != 0 ? Long(places[id]) : 0, first32, first64, at.from, p->first, faults, p, id);
   places[id] = place_within(place, second32, second64, at.to, p->second, faults, p, id);
 }
 

@@ -45,15 +45,15 @@ def vector_along(build: Builder, index: Node, axis: int) -> Node | None:
 def is_zeros(node: Node) -> bool:
     while packet_of(node) in (*_COPIES, *_VIEWS, aten.expand, aten.permute, prims.convert_element_type):
         node = node.args[0]  # type: ignore[assignment]
-    return packet_of(node) is aten.full and node.args[1] == 0
+    return packet_of(node) is aten.full and bool(node.args[1] == 0)
 
 
 class Scatter(NamedTuple):
-    """As millpond's operator takes it, but with `index` as yet without its negative values wrapped."""
+    """As millpond's operator takes it, but with `indices` as yet without its negative values wrapped."""
 
     result: Node
     base: Node
-    index: Node
+    indices: Node
     src: Node
     options: ScatterOptions
     wraps: bool = False
@@ -236,9 +236,10 @@ def _scaled(build: Builder, product: Node, axis: int, messages: Messages, factor
         return None
     has_same_rows = same(value_of(table).shape[1:], [*shape[:axis], *shape[axis + 1 :]])
     others = messages_of(build, factor, axis) if has_same_rows and same(value_of(factor).shape, shape) else None
-    if others is not None and len(others) == 1 and others[0][1:] == (messages.source, messages.wraps, None):
-        if same(value_of(others[0].table).shape, value_of(table).shape):
-            return messages._replace(table=build.pointwise(packet, table, others[0].table))
+    other = others[0] if others is not None and len(others) == 1 else None
+    is_same_gather = other is not None and other[1:] == (messages.source, messages.wraps, None)
+    if other is not None and is_same_gather and same(value_of(other.table).shape, value_of(table).shape):
+        return messages._replace(table=build.pointwise(packet, table, other.table))
     factor = _without_expansion(factor)
     factor = build.moved(
         build.reshaped(factor, [*[1] * (len(shape) - value_of(factor).ndim), *build.sizes(factor)]), axis, 0

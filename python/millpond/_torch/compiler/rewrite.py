@@ -58,8 +58,15 @@ def _as_their_own_table(build: Builder, scatter: Scatter) -> list[Messages] | No
     src = value_of(scatter.src)
     if scatter.options.dim != 0 or scatter.options.reduce not in ("sum", "mean") or src.ndim < 2:
         return None
-    entries, row, step = (internals.example_of(each) or 0 for each in (src.shape[0], math.prod(src.shape[1:]), src.stride(0)))
-    if not src.is_cuda or entries < _LEAST_SORTED_ENTRIES or row * src.itemsize <= _MOST_UNSORTED_ROW_BYTES or step != row:
+    entries, row, step = (
+        internals.example_of(each) or 0 for each in (src.shape[0], math.prod(src.shape[1:]), src.stride(0))
+    )
+    if (
+        not src.is_cuda
+        or entries < _LEAST_SORTED_ENTRIES
+        or row * src.itemsize <= _MOST_UNSORTED_ROW_BYTES
+        or step != row
+    ):
         return None
     options = {"start": 0, "step": 1, "dtype": torch.int32, "device": src.device, "requires_grad": False}
     return [Messages(scatter.src, build.call(prims.iota.default, build.size(scatter.src, 0), **options), False)]
@@ -75,7 +82,7 @@ def _fused(build: Builder, scatter: Scatter) -> Node | None:
         return None
     if not same([*shape[:dim], *shape[dim + 1 :]], [*whole[:dim], *whole[dim + 1 :]]):
         return None
-    if (target := vector_along(build, scatter.index, dim)) is None:
+    if (target := vector_along(build, scatter.indices, dim)) is None:
         return None
     if not (terms := messages_of(build, scatter.src, dim) or _as_their_own_table(build, scatter)):
         return None
@@ -94,7 +101,7 @@ def _is_more_than_a_gather(node: Node) -> bool:
 
 
 def _unfused(build: Builder, scatter: Scatter) -> Node:
-    base, index, dim = scatter.base, scatter.index, scatter.options.dim
+    base, index, dim = scatter.base, scatter.indices, scatter.options.dim
     if (vector := vector_along(build, index, dim)) is not None:  # Inductor may have made a copy of an expanded index.
         index = build.reshaped(
             vector, [build.size(vector, 0) if axis == dim else 1 for axis in range(value_of(base).ndim)]
@@ -107,7 +114,7 @@ def _unfused(build: Builder, scatter: Scatter) -> Node:
 
 def _served(build: Builder, node: Node, scatter: Scatter) -> Node | None:
     base, src = value_of(scatter.base), value_of(scatter.src)
-    sizes = [internals.example_of(each.numel()) for each in (value_of(scatter.index), base)]
+    sizes = [internals.example_of(each.numel()) for each in (value_of(scatter.indices), base)]
     if (
         base.dtype != src.dtype
         or base.ndim > _core.MAX_RANK

@@ -42,7 +42,8 @@ struct Rows {
     const auto* row = reinterpret_cast<const char*>(in.at_neighbours + neighbour_at(position) * columns());
     for (Long at = 0; at < bytes; at += cpu::kCacheLine) __builtin_prefetch(row + at);
     __builtin_prefetch(row + bytes - 1);
-    if (in.at_edges != nullptr) __builtin_prefetch(in.at_edges + in.sorted[numbers_begin(&p) + position] * p.at_edges.edge);
+    if (in.at_edges != nullptr)
+      __builtin_prefetch(in.at_edges + in.sorted[numbers_begin(&p) + position] * p.at_edges.edge);
   }
 
   // Ones if there are none.
