@@ -19,6 +19,20 @@ inline constexpr int kPhasedThreads = 512;
 
 __device__ inline void end_phase() { cooperative_groups::this_grid().sync(); }
 
+// In a kernel with barriers the compiler has atomicAdd and atomicMax fetch the old value, even if nothing reads it.
+__device__ inline void add_atomically(unsigned* to, unsigned value) {
+  asm volatile("red.global.add.u32 [%0], %1;" : : "l"(to), "r"(value));
+}
+__device__ inline void add_atomically(unsigned long long* to, unsigned long long value) {
+  asm volatile("red.global.add.u64 [%0], %1;" : : "l"(to), "l"(value));
+}
+__device__ inline void raise_atomically(unsigned* to, unsigned value) {
+  asm volatile("red.global.max.u32 [%0], %1;" : : "l"(to), "r"(value));
+}
+__device__ inline void raise_atomically(unsigned long long* to, unsigned long long value) {
+  asm volatile("red.global.max.u64 [%0], %1;" : : "l"(to), "l"(value));
+}
+
 // Shares the numbers [0, count) among the grid's threads.
 template <class Int, class Visit>
 __device__ void for_each_in_grid(Int count, Visit visit) {

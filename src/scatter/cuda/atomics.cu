@@ -76,12 +76,12 @@ __device__ void find_extremes(const Params& p, const Members<T>& members, const 
   };
   meet([&](unsigned cell, Wide<T> value, Cell<T> seen) {
     const Cell<T> offered = to_cell<T>(reduce, value);
-    if (offered > seen) atomicMax(&table.cells[cell], offered);
-    if (!Scalar<T>::kIsFloat && offered == 0) atomicMax(&table.counts[cell], 1);
+    if (offered > seen) cuda::raise_atomically(&table.cells[cell], offered);
+    if (!Scalar<T>::kIsFloat && offered == 0) cuda::raise_atomically(&table.counts[cell], 1);
   });
   if (Scalar<T>::kIsFloat && table.counts != nullptr) {
     meet([&](unsigned cell, Wide<T> value, Cell<T> best) {
-      if (reaches(reduce, value, from_cell<T>(reduce, best))) atomicAdd(&table.counts[cell], 1);
+      if (reaches(reduce, value, from_cell<T>(reduce, best))) cuda::add_atomically(&table.counts[cell], 1);
     });
   }
   table.directory.for_each_cell([&](unsigned cell, unsigned target) {

@@ -43,15 +43,23 @@ bool suits_atomics(const Problem& problem) {
 
 bool suits_fixed_point(const Problem& problem) {
   const Params& p = problem.params;
-  const bool repays_cells = is_sparse(problem) ? fills_its_table(problem) : p.slots <= 4 * p.entries;
+  // Atomics beyond the L2 cache are slow, and a row of several columns shares the cost of a sort.
+  const bool is_cached = p.inner < 4 || target_count(&p) <= 1 << 22;
+  const bool repays_cells = is_sparse(problem) ? fills_its_table(problem) : p.slots <= 4 * p.entries && is_cached;
   return (p.inner <= 8 && repays_cells) || is_small_and_uncrowded(problem);
+}
+
+// With more entries a busy slot is slow, 45 us against 19 on an H100, and a table is one launch too.
+bool suits_scan(const Problem& problem) {
+  const bool has_table = (atomics_applies(problem) || fixed_point_applies(problem)) && is_small_and_uncrowded(problem);
+  return is_mini_batch(problem) && (problem.params.entries <= 4096 || !has_table);
 }
 
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
 
 constexpr Rule<Problem> kReduce[] = {
     {"bins", bins_applies, suits_bins, run_bins, "all targets fit in shared memory"},
-    {"scan", scan_applies, is_mini_batch, run_scan, "one launch"},
+    {"scan", scan_applies, suits_scan, run_scan, "one launch"},
     {"atomics", atomics_applies, suits_atomics, run_atomics, "the order cannot show, and a sort would not be repaid"},
     {"fixed_point", fixed_point_applies, suits_fixed_point, run_fixed_point, "integers add the same in any order"},
     {"sorted", sorted_applies, always, run_sorted, "each row is read once, in vectors"},

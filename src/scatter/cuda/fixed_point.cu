@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(cuda::kPhasedThreads, 2)
 #pragma unroll
       for (int n = 0; n < kMembersPerThread; ++n) {
         const Limb size = table.format.size_of(term_of(p, own.values[n]));
-        if (own.cells[n] != kNoTarget && size > seen[n]) atomicMax(table.extras + own.cells[n], size);
+        if (own.cells[n] != kNoTarget && size > seen[n]) cuda::raise_atomically(table.extras + own.cells[n], size);
       }
     });
   }
@@ -171,7 +171,8 @@ __global__ void __launch_bounds__(cuda::kPhasedThreads, 2)
       const auto limbs = table.format.encode(term_of(p, own.values[n]), common + sizes[n], left_over);
       const bool counts = table.counts != nullptr && cell == counting_cell(members, directory, cell);
       add_to_cell(table.sums, counts ? table.counts : nullptr, cell, limbs, members.inner.divisor);
-      if (common != kNothing && left_over != 0 && cell != kNoTarget) atomicAdd(table.extras + cell, left_over);
+      if (common != kNothing && left_over != 0 && cell != kNoTarget)
+        cuda::add_atomically(table.extras + cell, left_over);
     }
   });
 

@@ -99,9 +99,9 @@ __device__ void add_to_cell(Word* sums, unsigned* counts, unsigned cell, Pack<Wo
   if (cell == kNoTarget) return;
 #pragma unroll
   for (int n = 0; n < N; ++n) {
-    if (terms[n] != 0) atomicAdd(sums + Long{cell} * N + n, terms[n]);
+    if (terms[n] != 0) cuda::add_atomically(sums + Long{cell} * N + n, terms[n]);
   }
-  if (counts != nullptr) atomicAdd(counts + cell, __popc(peers));
+  if (counts != nullptr) cuda::add_atomically(counts + cell, __popc(peers));
 }
 
 template <class T>
