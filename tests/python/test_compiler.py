@@ -24,6 +24,10 @@ def spread(index, like):
     return index.view(-1, *[1] * (like.ndim - 1)).expand(-1, *like.shape[1:])
 
 
+def halves(like, count):
+    return torch.arange(count, device=like.device) // 2
+
+
 def added(x, t, messages):
     return x.new_zeros(x.shape[0], *messages.shape[1:], dtype=messages.dtype).index_add_(0, t, messages)
 
@@ -60,6 +64,7 @@ UNFUSED = {
     "mean with self": lambda x, w, s, t: x.scatter_reduce(0, spread(t, x), x[s], "mean"),
     "index per element": lambda x, w, s, t: x.gather(1, (s[:NODES, None] * t[:4]) % WIDTH).sin(),
     "two indices": lambda x, w, s, t: x[s, t % WIDTH - 2].sin() * w,
+    "indices by a formula": lambda x, w, s, t: x[halves(x, 9)[:, None], halves(x, 8)].sin(),
     "indices apart": lambda x, w, s, t: x.view(-1, 2, 3)[s[:, None], :, t[:5] % 3].sin(),
     "index of two axes": lambda x, w, s, t: x[torch.stack([s, t], 1)].sin(),
     "broadcast values": lambda x, w, s, t: x.index_put((t,), w[:WIDTH], accumulate=True),
@@ -162,7 +167,7 @@ def test_inductor_gives_stocks_results_without_atomics(device, name):
     with millpond.enable():
         results, code = compile_and_run(function, inputs)
     assert_close(results, expected, rtol=1e-6, atol=1e-6)
-    assert "torch.ops.millpond" in code and "atomic_add" not in code
+    assert "torch.ops.millpond" in code and "atomic_add(" not in code
 
 
 IMAGE_LAYERS = {
@@ -187,7 +192,7 @@ def test_inductor_pools_without_atomics(device, name):
     with millpond.enable():
         results, code = compile_and_run(lambda x, *_: layer(x), inputs)
     assert_close(results, expected)
-    assert "atomic_add" not in code and is_ours == ("torch.ops.millpond" in code)
+    assert "atomic_add(" not in code and is_ours == ("torch.ops.millpond" in code)
 
 
 @pytest.mark.slow

@@ -1,11 +1,15 @@
 """The conformance cases, through the millpond functions and through stock's under enable()."""
 
+import inspect
+
 import pytest
 import torch
+from calls import stock_api
 from conformance import (
     autograd_cases,
     graph_cases,
     large_cases,
+    layers,
     parity_cases,
     pool_cases,
     repeat_cases,
@@ -45,3 +49,17 @@ def test_mode_case(device, path, api, case):
         pytest.skip("the millpond functions are operators of their own, which only enable() hides")
     torch.compiler.reset()
     case(api, device)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "case", [case for case in MODE_CASES if "compiled" in inspect.getsource(case)], ids=lambda case: case.__name__
+)
+def test_mode_case_on_inductor(device, case, monkeypatch):
+    if case is graph_cases.case_compile_adaptive_pools_with_dynamic_shapes:
+        pytest.skip("Inductor cannot compile this on stock either")
+    monkeypatch.setattr(layers, "BACKEND", "inductor")
+    torch.compiler.reset()
+    millpond.enable()
+    case(stock_api(), device)

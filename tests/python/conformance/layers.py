@@ -7,6 +7,8 @@ import torch
 
 from conformance.inputs import noise
 
+BACKEND = "aot_eager"  # The slow tests run these cases on Inductor too.
+
 
 def wide(t):
     return t.detach().cpu().double()
@@ -30,7 +32,7 @@ def agrees(op, reference, *inputs, tolerance=2e-5):
 
 
 def compiled(function, **options):
-    return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True} | options)
+    return torch.compile(function, **{"backend": BACKEND, "fullgraph": True} | options)
 
 
 def data_dependent_sizes():

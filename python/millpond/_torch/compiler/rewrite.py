@@ -137,9 +137,9 @@ def _depends_on_data(node: Node, seen: set[Node]) -> bool:
 
 
 def _is_resampling(node: Node, subscripted: Subscripted) -> bool:
-    """The gradient of upsampling or padding, whose indices are a formula. Inductor fuses it, and is the faster."""
-    is_internal = "unsafe" in str(node.meta.get("original_aten", "")) or len(subscripted.indices) > 1
-    is_internal |= any(word in str(node.meta.get("original_aten", "")) for word in ("upsample", "pad"))
+    """The gradient of upsampling, padding or unfolding, whose indices are a formula. Inductor fuses that."""
+    origin = str(node.meta.get("original_aten", ""))
+    is_internal = any(word in origin for word in ("unsafe", "upsample", "pad", "col2im", "unfold"))
     return is_internal and not any(_depends_on_data(index, set()) for index in subscripted.indices.values())
 
 
