@@ -233,10 +233,6 @@ def reverse_edges(by_target: Array, counts: GraphCounts) -> Array:
     return _call(by_target, _core.reverse_edges, by_target, counts)
 
 
-def may_train() -> bool:
-    return False
-
-
 def trains(array: Array) -> bool:
     return False
 

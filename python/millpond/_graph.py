@@ -10,7 +10,8 @@ _REDUCTIONS = {name: name for name in ("sum", "mean", "amax", "amin")} | {"max":
 
 
 class Edges:
-    """Edges from `source[e]` to `target[e]`, sorted once each way for any number of calls, forward and backward.
+    """Edges from `source[e]` to `target[e]`, sorted for any number of calls: by target now, and by source when a
+    gradient first needs that.
 
     `size` is the number of nodes, or `(sources, targets)` for a bipartite graph. It keeps its own copy of the edges.
     """
@@ -32,7 +33,7 @@ class Edges:
         self._source, self._target = operators.own_copy(source), operators.own_copy(target)
         self._size = sources, targets
         self._sorted: Graph | None = None
-        self._sorted = self._graph(operators.may_train())
+        self._sorted = self._graph(both_ways=False)
 
     @property
     def size(self) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import millpond
-from millpond._torch import adapter
+from millpond._torch import adapter, operators
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 SOURCE, TARGET = [0, 3, 3, 1, 4, 2, 0], [2, 0, 2, 2, 0, 3, 0]
@@ -261,3 +262,15 @@ REFUSALS = {
 def test_bad_arguments_are_named(path, message):
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
         REFUSALS[message]()
+
+
+def test_edges_are_sorted_once_each_way_and_only_when_needed(monkeypatch):
+    sorts = {name: mock.Mock(wraps=getattr(operators, name)) for name in ("sort_edges", "reverse_edges")}
+    for name, counted in sorts.items():
+        monkeypatch.setattr(operators, name, counted)
+    x, edges = torch.ones(5, 2), edges_on()
+    millpond.aggregate(x, edges)
+    assert [each.call_count for each in sorts.values()] == [1, 0]
+    for _ in range(3):
+        millpond.aggregate(x.requires_grad_(), edges).sum().backward()
+    assert [each.call_count for each in sorts.values()] == [1, 1]

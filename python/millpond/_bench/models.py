@@ -32,14 +32,35 @@ def import_geometric() -> Any:
         return importlib.import_module("torch_geometric")
 
 
-def _classifier(model: nn.Module, batch: int, side: int) -> Task:
-    labels, last = torch.randint(1000, (batch,)), torch.channels_last
-    images = torch.randn(batch, 3, side, side).contiguous(memory_format=last)
-    return Task(model.to(memory_format=last), (images,), lambda y: F.cross_entropy(y, labels), autocast=True)  # type: ignore[call-overload]
-
-
 def _googlenet() -> Any:
     return torchvision.models.googlenet(aux_logits=False, init_weights=False)
+
+
+class _UNet(nn.Module):
+    def __init__(self, width: int = 32, depth: int = 3) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(3, width, 3, padding=1)
+        self.down = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in range(depth))
+        self.up = nn.ModuleList(nn.Conv2d(2 * width, width, 3, padding=1) for _ in range(depth))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, skips = self.first(x).relu(), []
+        for conv in self.down:
+            skips.append(x)
+            x = conv(F.max_pool2d(x, 2)).relu()
+        for conv in self.up:
+            x = conv(torch.cat([F.interpolate(x, scale_factor=2, mode="bilinear"), skips.pop()], 1)).relu()
+        return x
+
+
+def _on_images(model: Any, batch: int, side: int) -> Task:
+    images = torch.randn(batch, 3, side, side).contiguous(memory_format=torch.channels_last)
+    return Task(model.to(memory_format=torch.channels_last), (images,), autocast=True)
+
+
+def _classifier(model: nn.Module, batch: int, side: int) -> Task:
+    labels = torch.randint(1000, (batch,))
+    return dataclasses.replace(_on_images(model, batch, side), loss=lambda y: F.cross_entropy(y, labels))
 
 
 def _mask_rcnn() -> Task:
@@ -108,7 +129,7 @@ def _plain(propagate: Callable[..., Tensor], width: int, nodes: int, edges: int,
 TASKS: dict[str, Callable[[], Task]] = {
     "googlenet": lambda: _classifier(_googlenet(), 256, 224),
     "resnet18": lambda: _classifier(torchvision.models.resnet18(), 256, 224),
-    "vgg11": lambda: _classifier(torchvision.models.vgg11_bn(), 128, 224),
+    "unet": lambda: _on_images(_UNet(), 32, 256),
     "mask_rcnn": _mask_rcnn,
     "graphsage": lambda: _geometric("GraphSAGE", 3, *_ARXIV),
     "gcn": lambda: _geometric("GCN", 3, *_ARXIV),

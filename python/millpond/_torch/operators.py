@@ -30,7 +30,6 @@ __all__ = [
     "max_pool",
     "max_pool_with_indices",
     "max_unpool",
-    "may_train",
     "moved",
     "no_entries",
     "number_boxes",
@@ -79,10 +78,6 @@ def as_size(size: int) -> int:
 
 def moved(tensor: Tensor, device: object) -> Tensor:
     return tensor.to(device=device)  # type: ignore[call-overload, no-any-return]
-
-
-def may_train() -> bool:
-    return torch.is_grad_enabled()
 
 
 def is_variable(exponent: object) -> bool:
