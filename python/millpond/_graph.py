@@ -49,13 +49,14 @@ class Edges:
         return self if source is self._source else Edges(source, target, self._size)
 
     def _graph(self, both_ways: bool) -> Graph:
-        operators, graph = operators_for(self._source), self._sorted
+        operators, graph, is_new = operators_for(self._source), self._sorted, False
         if graph is None or operators.is_saving_a_program():  # The bytes of a sort hold for one build only.
             counts = GraphCounts(self._size[0], self._source.shape[0], self._size[1])
-            graph = Graph(counts, operators.sort_edges(self._source, self._target, counts))
+            graph, is_new = Graph(counts, operators.sort_edges(self._source, self._target, counts)), True
         if both_ways and graph.by_source is None:
-            graph = Graph(graph.counts, graph.by_target, operators.reverse_edges(graph.by_target, graph.counts))
-        if graph is not self._sorted and operators.outlives_the_call(graph.by_target):
+            by_source = operators.reverse_edges(graph.by_target, graph.counts)
+            graph, is_new = Graph(graph.counts, graph.by_target, by_source), True
+        if is_new and operators.outlives_the_call(graph.by_target):
             self._sorted = graph
         return graph
 

@@ -3,8 +3,11 @@
 Every step may be repeated, so a switch that was interrupted is mended by the next.
 """
 
+import functools
+import hashlib
 import importlib
 import importlib.util
+import pathlib
 import re
 import warnings
 from collections.abc import Sequence
@@ -26,7 +29,6 @@ from millpond._torch import (
     routing,
     runtime,
 )
-from millpond._version import __version__
 
 _ROUTES = {
     "pool": routes_pool.ROUTES,
@@ -89,10 +91,16 @@ def _has_operators(family: str) -> bool:
     return hasattr(torch.ops.torchvision, "roi_align")
 
 
+@functools.cache
+def _digest_of_rules() -> str:
+    sources = sorted(pathlib.Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(pathlib.Path.read_bytes, sources))).hexdigest()[:16]
+
+
 def _separate_compiled_graphs(families: frozenset[str]) -> None:
-    """torch.compile's caches do not know of overrides, and would reuse a graph made with the other kernels."""
+    """torch.compile's caches do not know of overrides, and would reuse a graph made under other rules."""
     theirs = re.sub(r"\[millpond .*?\]", "", torch.compiler.config.cache_key_tag)
-    ours = f"[millpond {__version__} {' '.join(sorted(families))}]" if families else ""
+    ours = f"[millpond {_digest_of_rules()} {' '.join(sorted(families))}]" if families else ""
     torch.compiler.config.cache_key_tag = theirs + ours
     internals.forget_compiled_graphs()
 
