@@ -2,6 +2,7 @@
 #include "millpond/scatter.h"
 
 #include "core/checks.h"
+#include "scatter/in_place.h"
 #include "scatter/portable/backward.h"
 #include "scatter/problem.h"
 
@@ -148,7 +149,11 @@ Status scatter_reduce(const Context& context, const ConstTensorView& self, const
     bind_tensor(problem, split, scatter::kOut, out);
     problem.params.in_place = in_place && problem.staged.size() == staged_inputs;
     bind_record(problem, record);
-    if (problem.lanes() > 0 && problem.params.entries + problem.params.slots > 0) run(context, problem);
+    if (problem.lanes() == 0 || problem.params.entries + problem.params.slots == 0) return;
+    const bool has_stand_in = in_place && problem.params.in_place == 0;
+    const bool is_by_slices = split.end == split.begin + 1 && problem.params.has_record == 0;
+    if (has_stand_in && is_by_slices && update_few_slices(context, problem, out, src, params.dim)) return;
+    run(context, problem);
   });
 }
 

@@ -5,8 +5,8 @@
 namespace millpond::fuzz {
 namespace {
 
-constexpr std::initializer_list<const char*> kKernels = {"runs",      "strips",   "direct", "staged",
-                                                         "separable", "disjoint", "phases", "winners"};
+constexpr std::initializer_list<const char*> kKernels = {"runs",     "strips", "direct",  "staged", "separable",
+                                                         "disjoint", "phases", "winners", "powers"};
 
 PoolWindows draw_windows(Draw& draw) {
   PoolWindows windows;

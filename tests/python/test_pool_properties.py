@@ -191,7 +191,10 @@ def test_integers_are_exact(target, seeds):
             assert_close(problem.function("avg")(small, **problem.arguments), np.sign(sums) * (abs(sums) // counts))
 
 
-def test_lp_matches_the_oracle(target, seeds):
+@pytest.mark.parametrize(
+    ("target", "kernel"), [("cpu", "portable"), ("cpu", "powers"), ("cuda", ""), ("metal", "")], indirect=["target"]
+)
+def test_lp_matches_the_oracle(target, kernel, seeds):
     for seed in seeds(40):
         rng = np.random.default_rng(3000 + seed)
         problem = draw_problem(rng, pick(rng, ["small", "separable"]))
@@ -201,7 +204,7 @@ def test_lp_matches_the_oracle(target, seeds):
         scales = math.prod(problem.arguments["kernel_size"]) / oracle.divisors(problem.axes, True)
         totals, pullback = oracle.sum_pool(array(x) ** norm, problem.axes, scales)
         slopes = np.where(totals == 0, 0, np.where(totals == 0, 1, totals) ** (1 / norm - 1))
-        with described(f"seed {seed}: {description} norm {norm}"):
+        with described(f"seed {seed}: {description} norm {norm}"), forcing(kernel):
             y = problem.function("lp")(x, norm, **problem.arguments)
             assert_close(y, totals ** (1 / norm))
             grad = layout(random_values(rng, y.shape, y.dtype).to(x.device))
@@ -237,12 +240,15 @@ def test_unpool_keeps_the_last_duplicate(target, kernel, seeds):
     for seed in seeds(20):
         rng = np.random.default_rng(5000 + seed)
         rank = int(rng.integers(1, 4))
-        shape = (2, 3, *rng.integers(1, 7, rank).tolist())
+        shape = (2, pick(rng, [3, 37]), *rng.integers(1, 7, rank).tolist())
+        planes = 2 * shape[1]
         x = pick(rng, LAYOUTS)(random_values(rng, shape, pick(rng, target.floats)).to(target.device)).requires_grad_()
         plane = math.prod(shape[2:]) * 2**rank
         indices = rng.integers(plane, size=shape)
-        expected = np.zeros((6, plane))
-        for channel, (targets, values) in enumerate(zip(indices.reshape(6, -1), array(x).reshape(6, -1), strict=True)):
+        expected = np.zeros((planes, plane))
+        for channel, (targets, values) in enumerate(
+            zip(indices.reshape(planes, -1), array(x).reshape(planes, -1), strict=True)
+        ):
             for index, value in zip(targets, values, strict=True):
                 expected[channel, index] = value
         with forcing(kernel):
@@ -251,7 +257,7 @@ def test_unpool_keeps_the_last_duplicate(target, kernel, seeds):
             )
         assert_close(y, expected.reshape(y.shape))
         grad = torch.randn_like(y)
-        wanted = np.take_along_axis(array(grad).reshape(6, -1), indices.reshape(6, -1), 1)
+        wanted = np.take_along_axis(array(grad).reshape(planes, -1), indices.reshape(planes, -1), 1)
         assert_close(torch.autograd.grad(y, x, grad)[0], wanted.reshape(shape))
 
 

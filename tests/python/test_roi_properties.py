@@ -7,6 +7,7 @@ import oracle_roi as oracle
 import pytest
 import torch
 import torchvision
+import torchvision
 from support import (
     INSTRUCTION_SETS,
     LAYOUTS,
@@ -232,3 +233,14 @@ def test_modules_are_their_functions(device):
     pyramid = millpond.MultiScaleRoIAlign(["0", "1"], 3, 2, aligned=True)
     pooled = pyramid({"0": x, "1": x[..., ::2, ::2]}, [boxes[:, 1:]], [(32, 32)])
     torch.testing.assert_close(pooled, torchvision.ops.roi_align(x, boxes, 3, 0.5, 2, aligned=True))
+
+
+@pytest.mark.parametrize("name", ["roi_align", "roi_pool"])
+@pytest.mark.parametrize(("channels", "size"), [(1, (256, 200)), (3, (130, 224)), (20, (70, 90))])
+def test_large_crops_of_few_channels(device, name, channels, size):
+    x = torch.randn(2, channels, 150, 170, dtype=torch.float64, requires_grad=True)
+    boxes = torch.tensor([[1, 3.25, 7.5, 160.5, 140], [0, -9, 20, 60.75, 200], [1, 50, 50, 58, 61]], dtype=x.dtype)
+    expected = getattr(torchvision.ops, name)(x, boxes, size)
+    actual, grad = getattr(millpond, name)(x.to(device), boxes.to(device), size), torch.randn_like(expected)
+    assert_close(actual, array(expected))
+    assert_close(torch.autograd.grad(actual, x, grad.to(device))[0], array(torch.autograd.grad(expected, x, grad)[0]))

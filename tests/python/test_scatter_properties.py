@@ -1,6 +1,7 @@
 """Random scatter problems, on every kernel, against the oracle."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import oracle_scatter as oracle
@@ -228,3 +229,20 @@ def test_terms_that_overflow_on_the_way_do_not_spoil_a_result(target, kernel, en
             product = millpond.index_reduce(src.new_ones(3, width), 0, index, src, "prod")
         assert_close(total, np.full((3, width), huge * 2.0**-20 * (entries / 3)))
         assert [repr(each) for each in product[:, 0].tolist()] == ["0.0", "nan", "-0.0"]
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_a_few_slices_of_any_layout_are_updated_in_place(target, reduce):
+    rng = np.random.default_rng(0)
+    for order, dim, margin in itertools.product(itertools.permutations(range(4)), range(4), (0, 1)):
+        shape = tuple(13 if axis == dim else length for axis, length in enumerate((2, 3, 4, 9)))
+        src_shape = (*shape[:dim], 3, *shape[dim + 1 :])
+        index = torch.tensor([4, 1, 4], device=target.device).view([3 if axis == dim else 1 for axis in range(4)])
+        problem = Problem(shape, src_shape, dim, reduce, dim != 1, index.expand(src_shape))
+        base, src = (draw_floats(rng, problem, each, torch.float32, "normal") for each in (shape, src_shape))
+        whole = torch.empty_permuted([each + margin for each in shape], order, device=target.device).fill_(7)
+        updated = whole[tuple(map(slice, shape))].copy_(base)
+        with described(f"{order} {problem}"):
+            assert_close(problem(updated, src, out=updated), problem.expected(base, src)[0])
+        updated.fill_(7)
+        assert (whole == 7).all()

@@ -85,15 +85,31 @@ constexpr Rule<Problem> kMaxBackward[] = {
     kPortable,
 };
 
+bool repays_workspace(const Problem& problem) { return problem.inputs() >= 512; }
+
+constexpr Rule<Problem> kLp[] = {
+    {"powers", powers_applies, repays_workspace, run_powers, "each power is taken once, and then averaged"},
+    kPortable,
+};
+
+constexpr Rule<Problem> kUnpool[] = {
+    {"by_index", by_index_applies, always, run_by_index, "one step per pooled element"},
+    kPortable,
+};
+
 constexpr Rule<Problem> kOthers[] = {kPortable};
 
-const KernelNames kNames(kWindows, kWindowsWithoutWorkspace, kMaxBackward, kOthers);
+const KernelNames kNames(kWindows, kWindowsWithoutWorkspace, kMaxBackward, kLp, kUnpool, kOthers);
 
 }  // namespace
 
 void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
   const Operation operation = problem.operation;
   if (operation == Operation::kMaxBackward) return choose_and_run(kMaxBackward, context, problem);
+  if (operation == Operation::kUnpool || operation == Operation::kMaxSelect)
+    return choose_and_run(kUnpool, context, problem);
+  if ((operation == Operation::kLp || operation == Operation::kLpBackward) && context.workspace)
+    return choose_and_run(kLp, context, problem);
   const bool is_tuned =
       operation == Operation::kMax || operation == Operation::kAverage || operation == Operation::kAverageBackward;
   if (is_tuned && is_float(problem.dtype) && problem.params.placement != kFractional) {

@@ -6,6 +6,8 @@
 namespace millpond::pool::tuned {
 namespace {
 
+constexpr Long kMostTileBytes = 8 * cpu::kTileBytes;
+
 // Halves the block, each time where neighbours will share the least, until it fits. Short rows move slowly.
 template <class Fits>
 std::optional<Five> block_that_fits(const Problem& problem, Five size, Fits fits) {
@@ -79,7 +81,7 @@ std::optional<Five> tiled_block(const Problem& problem, TilePixels tile_pixels, 
   Five size = written_shape(problem);
   size.c =
       size.c >= cpu::kGroup * lanes && 2 * cpu::kGroup * window_bytes <= cpu::kTileBytes ? cpu::kGroup * lanes : lanes;
-  const Long room = greater(usual_bytes, lesser(2 * window_bytes, 8 * cpu::kTileBytes));
+  const Long room = greater(usual_bytes, lesser(2 * window_bytes, kMostTileBytes));
   return block_that_fits(problem, size, [&](Five written, Five read) {
     return tile_pixels(problem, written, read) * written.c * cell <= room;
   });
@@ -115,6 +117,14 @@ Blocks direct_blocks(const Problem& problem) {
 }
 
 }  // namespace
+
+std::size_t most_scratch_for_windows(const Problem& problem) {
+  Long tables = 0;
+  for (const auto side : kSides)
+    tables += cpu::whole_lines((problem.input_shape().*side + problem.output_shape().*side) * 2 * Long{sizeof(Span)});
+  return cpu::most_threads() *
+         (kMostTileBytes + tables + 2 * problem.params.channels * cell_bytes(problem) + 16 * cpu::kCacheLine);
+}
 
 bool direct_applies(const Problem& problem) {
   const Params& p = problem.params;

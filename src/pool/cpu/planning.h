@@ -84,4 +84,15 @@ inline bool every_window_has_input(const Params& p) {
   return true;
 }
 
+// plan_windows.cpp. No kernel of an average or of its gradient takes more workspace.
+std::size_t most_scratch_for_windows(const Problem& problem);
+
+// powers.cpp
+bool powers_applies(const Problem& problem);
+void run_powers(const Context& context, const Problem& problem);
+
+// by_index.cpp
+bool by_index_applies(const Problem& problem);
+void run_by_index(const Context& context, const Problem& problem);
+
 }  // namespace millpond::pool::tuned

@@ -8,7 +8,6 @@
 namespace millpond::roi::tuned {
 namespace {
 
-constexpr Long kMostBins = 4096;
 constexpr Long kMostTileBytes = 32 * cpu::kTileBytes;
 
 Long cell_bytes(const Problem& problem) { return static_cast<Long>(size_of(wide_dtype(problem.dtype))); }
@@ -128,9 +127,9 @@ void run_levels(const Context& context, const Problem& problem, Lanes lanes) {
 bool lanes_apply(const Problem& problem, Lanes lanes) {
   const Params& p = problem.params;
   if (p.is_3d != 0 || p.method == kAlignMax || p.method == kAlignRotated || p.images == 0) return false;
-  if (problem.bins() == 0 || bins_per_map(problem) > kMostBins) return false;
   const Long cell = cell_bytes(problem);
   const Long vector_bytes = lanes == Lanes::kStrided ? cell : cpu::vector_bytes(cpu::isa_within(p.channels * cell));
+  if (problem.bins() == 0 || bins_per_map(problem) * cpu::kGroup * vector_bytes > kMostTileBytes) return false;
   for (int level = 0; level < p.levels; ++level) {
     const Map& map = p.maps[level];
     if (map.height * map.y + map.width * map.x >= kMaxInt || most_taps(p, map) * 4 * cell > kMostTileBytes)

@@ -39,9 +39,23 @@ constexpr Rule<Problem> kOthers[] = {kPortable};
 
 const KernelNames kNames(kReduce, kSrcGradient, kPlan, kOthers);
 
+// Both axes are lanes, but the kernels' inner loops go along the last. A record is laid out in the order of the axes.
+bool is_better_transposed(const Problem& problem) {
+  const Params& p = problem.params;
+  return p.inner == 1 && p.outer >= 64 && greater(p.entries, p.in_place != 0 ? 0 : p.slots) <= 16 && p.has_record == 0;
+}
+
+Problem transposed(Problem problem) {
+  Params& p = problem.params;
+  std::swap(p.outer, p.inner);
+  for (Three* strides : {&p.src, &p.self, &p.out, &p.grad_out, &p.result}) std::swap(strides->outer, strides->inner);
+  return problem;
+}
+
 }  // namespace
 
-void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
+void run_on(OnCpu device, const Context& context, const Problem& problem) {
+  if (is_better_transposed(problem)) return run_on(device, context, transposed(problem));
   if (problem.operation == Operation::kReduce) return choose_and_run(kReduce, context, problem);
   if (problem.operation == Operation::kSrcGradient) return choose_and_run(kSrcGradient, context, problem);
   if (problem.operation == Operation::kPlan) return choose_and_run(kPlan, context, problem);
