@@ -35,12 +35,12 @@ def _run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check(_: argparse.Namespace) -> int:
+def _check(args: argparse.Namespace) -> int:
     print(f"millpond {millpond.__version__}, {'with' if _core.built_with_cuda() else 'without'} CUDA kernels")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"CPU instruction set: {_core.instruction_set()}")
     if importlib.util.find_spec("torch") is not None:
-        return int(importlib.import_module("millpond._torch.check").check_devices(FAMILIES))
+        return int(importlib.import_module("millpond._torch.check").check_devices(FAMILIES, args.full))
     if importlib.util.find_spec("numpy") is not None:
         return int(importlib.import_module("millpond._check_numpy").check_cpu())
     print("neither torch nor NumPy is installed, so no device was tested")
@@ -66,9 +66,11 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER)
     run.set_defaults(command=_run)
-    commands.add_parser("check", help="print versions and test each device").set_defaults(command=_check)
+    check = commands.add_parser("check", help="print versions and test each device")
+    check.add_argument("--full", action="store_true", help="on a Mac, test each Metal kernel now, not on first use")
+    check.set_defaults(command=_check)
     bench = commands.add_parser("bench", help="time millpond beside its peers")
-    bench.add_argument("--device", help="cpu, cuda or mps; by default cuda if there is one")
+    bench.add_argument("--device", help="cpu, cuda or mps; by default a GPU if there is one")
     bench.add_argument("--contestants", default="torch,millpond,enabled", help=f"any of {','.join(_CONTESTANTS)}")
     bench.add_argument("--only", default="", metavar="REGEX", help="the rows whose family/name/dtype/layout matches")
     bench.add_argument("--sweep", action="store_true", help="random problems in place of well-known models' layers")

@@ -66,7 +66,12 @@ def arguments_for(operator, device):
 
 
 @pytest.mark.parametrize(
-    "name", [route.operator.removeprefix("aten::") for route in (*routes_pool.ROUTES, *routes_scatter.ROUTES)]
+    "name",
+    [
+        route.operator.removeprefix("aten::")
+        for route in (*routes_pool.ROUTES, *routes_scatter.ROUTES)
+        if not route.only_on
+    ],
 )
 def test_each_overload_is_served_with_stocks_result(device, path, name):
     base, _, overload = name.partition(".")

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import json
 import platform
 import shutil
 
@@ -45,10 +46,16 @@ def test_each_benchmark_row_keeps_its_kernels():
     assert records.chosen_kernels() == records.committed("chosen_kernels")
 
 
-def test_the_public_surface_only_grows():
-    now, released = records.surface(), records.committed("surface")
+@pytest.mark.parametrize(
+    "release", sorted((records.ROOT / "tests/stored").glob("*/surface.json")), ids=lambda path: path.parent.name
+)
+def test_the_public_surface_of_each_release_is_kept(release):
+    now, released = records.surface(), json.loads(release.read_text())
     assert {name: now[name][: len(members)] for name, members in released.items() if name in now} == released
-    assert now == released, "what was added is a promise too, and belongs in the record"
+
+
+def test_what_is_added_to_the_public_surface_is_recorded():
+    assert records.surface() == records.committed("surface")
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -1,6 +1,8 @@
 """What is particular to the Metal path: the lint, the guard, planted faults and the growth of work."""
 
+import importlib.resources
 import math
+import re
 import shutil
 import sys
 
@@ -11,8 +13,8 @@ from lint import lint
 from simulator import Simulator, simulating
 
 import millpond
-from millpond import _metal_source
-from millpond._torch import runtime
+from millpond import _cli, _metal_source
+from millpond._torch import routes_pool, runtime
 
 needs_clang = pytest.mark.skipif(shutil.which("clang") is None, reason="the lint needs clang")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator and the lint are built for Linux")
@@ -84,8 +86,37 @@ def test_the_guard_keeps_a_broken_family_from_users(edit, reason):
         assert len(warned) == 1
 
 
+def test_every_kernel_has_a_self_test_that_reaches_it():
+    simulator = Simulator()
+    with simulating(simulator):
+        assert _cli.main(["check", "--full"]) == 0
+    assert simulator.guarded.passed == _metal_source.kernels().keys()
+
+
+def test_a_kernel_is_tested_on_its_first_use_and_not_before():
+    x = torch.rand(1, 2, 6, 6)
+    expected = torch.nn.functional.lp_pool2d(x, 2, 2)
+    simulator = Simulator(replacing("1 / norm));", "2 / norm));"))
+    with simulating(simulator):
+        millpond.max_pool2d(x, 2)
+        assert len(simulator.libraries) == 4 * (not simulator.sanitizers)
+        with pytest.raises(RuntimeError, match=r"lp_pool_forward_float32 failed its self-test.*differs"):
+            millpond.lp_pool2d(x, 2, 2)
+        with millpond.enable(), pytest.warns(UserWarning, match="left to PyTorch"):
+            assert torch.allclose(torch.nn.functional.lp_pool2d(x, 2, 2), expected)
+
+
+def test_a_compiler_may_make_the_first_call():
+    simulator, index = Simulator(), torch.tensor([1, 1])
+    torch.compiler.reset()
+    with simulating(simulator), millpond.enable():
+        total = torch.compile(lambda x: x.index_add(0, index, x), backend="aot_eager", fullgraph=True)
+        assert total(torch.ones(2)).tolist() == [1, 3]
+    assert simulator.guarded.fault_in("scatter") is None
+
+
 def unguarded(simulator):
-    simulator.guarded.fault_in = lambda family: None
+    simulator.guarded.fault_in = simulator.guarded.fault_in_kernel = lambda name: None
     return simulating(simulator)
 
 
@@ -160,3 +191,20 @@ def test_a_bad_index_surfaces_within_a_few_hundred_calls():
         millpond.roi_align(torch.ones(1, 1, 2, 2), torch.tensor([[math.nan, 0, 0, 1, 1]]), 1)
         with pytest.raises(IndexError, match="batch index of box 0 is nan"):
             millpond.check_errors()
+
+
+def test_every_pooling_kernel_that_stock_has_for_mps_is_routed():
+    """The list of operators that comes with torch is the same on every system."""
+    listing = (importlib.resources.files("torchgen") / "packaged/ATen/native/native_functions.yaml").read_text()
+    entries = (entry.partition("(") for entry in listing.split("\n- func: "))
+    on_mps = {name for name, _, rest in entries if "pool" in name and re.search(r"^ +[\w, ]*MPS[\w, ]*:", rest, re.M)}
+    routed = {slot.operator.removeprefix("aten::") for route in routes_pool.ROUTES for slot in route.slots("MPS")}
+    assert "max_pool2d_backward" in on_mps and not on_mps - routed
+
+
+def test_the_gradient_that_only_mps_has():
+    x, grad = torch.randn(2, 3, 7, 8, requires_grad=True), torch.randn(2, 3, 4, 4)
+    (expected,) = torch.autograd.grad(torch.nn.functional.max_pool2d(x, 3, 2, 1), x, grad)
+    (route,) = (route for route in routes_pool.ROUTES if route.operator == "aten::max_pool2d_backward")
+    with simulating():
+        assert torch.allclose(route.serve(grad, x.detach(), [3, 3], [2, 2], [1, 1]), expected)

@@ -7,7 +7,6 @@ import oracle_roi as oracle
 import pytest
 import torch
 import torchvision
-import torchvision
 from support import (
     INSTRUCTION_SETS,
     LAYOUTS,

@@ -19,8 +19,8 @@ _CPU_SHRINK = 16
 
 
 def run(args: argparse.Namespace) -> int:
-    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    shrink = 1 if device == "cuda" else _CPU_SHRINK
+    device = args.device or ("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+    shrink = _CPU_SHRINK if device == "cpu" else 1
     clock, rows = Clock(device), []
     recorded = (
         {row["label"]: row for row in json.loads(pathlib.Path(args.recorded).read_text())} if args.recorded else {}
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         (label, workload, dtype, layout)
         for workload in (sweeps.sweep(shrink) if args.sweep else workloads.WORKLOADS + graph_workloads.WORKLOADS)
         for dtype, layout in workload.variants
-        if re.search(args.only, label := workload.label(dtype, layout))
+        if re.search(args.only, label := workload.label(dtype, layout)) and (device, dtype) != ("mps", torch.float64)
     ]
     for label, workload, dtype, layout in tqdm(chosen, leave=False, disable=None):
         torch.manual_seed(0)

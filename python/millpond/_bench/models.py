@@ -44,12 +44,13 @@ class _UNet(nn.Module):
         self.up = nn.ModuleList(nn.Conv2d(2 * width, width, 3, padding=1) for _ in range(depth))
 
     def forward(self, x: Tensor) -> Tensor:
-        x, skips = self.first(x).relu(), []
+        x = F.relu(self.first(x))
+        skips = []
         for conv in self.down:
             skips.append(x)
-            x = conv(F.max_pool2d(x, 2)).relu()
+            x = F.relu(conv(F.max_pool2d(x, 2)))
         for conv in self.up:
-            x = conv(torch.cat([F.interpolate(x, scale_factor=2, mode="bilinear"), skips.pop()], 1)).relu()
+            x = F.relu(conv(torch.cat([F.interpolate(x, scale_factor=2, mode="bilinear"), skips.pop()], 1)))
         return x
 
 

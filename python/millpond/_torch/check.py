@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 import millpond
-from millpond import _core
+from millpond import _core, _metal_source
 from millpond._torch import adapter, definitions, runtime, self_test
 
 
@@ -30,11 +30,16 @@ def _fault(family: str, device: str) -> str | None:
     if torch.version.hip is not None:
         return "there are no kernels for ROCm"
     return _core.cuda_obstacle(torch.device(device).index) or self_test.find_fault(
-        family, device, runtime.NATIVE, runtime.NATIVE
+        family, device, runtime.NATIVE, runtime.NATIVE, (torch.float32, torch.float16, torch.bfloat16, torch.int64)
     )
 
 
-def check_devices(families: Sequence[str]) -> bool:
+def _faults_in_metal_kernels() -> list[str]:
+    guarded = runtime.guarded_metal()
+    return [f"{name}: {fault}" for name in _metal_source.kernels() if (fault := guarded.fault_in_kernel(name))]
+
+
+def check_devices(families: Sequence[str], is_full: bool) -> bool:
     """Prints a line per device, and returns whether any had a fault."""
     print(f"torch {torch.__version__}", flush=True)
     with warnings.catch_warnings():
@@ -47,6 +52,7 @@ def check_devices(families: Sequence[str]) -> bool:
     faults = []
     for device, description in devices.items():
         found = [f"{family}: {fault}" for family in families if (fault := _fault(family, device))]
+        found += _faults_in_metal_kernels() if is_full and runtime.is_metal(torch.empty(0, device=device)) else []
         print(f"{device} ({description}): {'; '.join(found) or 'ok'}")
         faults += found
     return bool(faults)

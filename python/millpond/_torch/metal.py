@@ -32,10 +32,10 @@ class Device:
             self._kernels[name] = getattr(self._compile_shader(source_of(name)), name)
         return self._kernels[name]
 
-    def begin_call(self) -> "Call":
+    def begin_call(self, before_launch: Callable[[str], None]) -> "Call":
         if len(self._suspects) >= _LAUNCHES_PER_CHECK:
             self.check_errors()
-        return Call(self)
+        return Call(self, before_launch)
 
     @contextlib.contextmanager
     def known_good_indices(self) -> Iterator[None]:
@@ -67,8 +67,8 @@ class Device:
 class Call:
     """The buffers of one operator call. The binding asks for their addresses, and submits launches with those."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, before_launch: Callable[[str], None]) -> None:
+        self._device, self._before_launch = device, before_launch
         self._storages: list[torch.UntypedStorage] = []
         self._numbers: dict[int, int] = {}
         self.faults = self.address_of(device.faults)
@@ -90,6 +90,7 @@ class Call:
         return self._device.unused.new_empty(0).set_(self._storages[number - 1], offset, (size,), (1,))
 
     def submit(self, operator: str, kernel: str, addresses: Sequence[int], params: list[int], threads: int) -> None:
+        self._before_launch(kernel)
         if self.faults in addresses:
             self._device.suspect(operator)
         self._device.kernel(kernel)(*map(self._buffer_at, addresses), params, threads=threads)

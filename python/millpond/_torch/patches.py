@@ -71,7 +71,7 @@ def _serve(
     if not is_plain and not internals.may_be_recomputed_unwatched(*floats):
         return stock()
     routing.count_served(call.name, call)
-    return ours() if is_plain else shown_to_modes(stock, ours)
+    return runtime.or_stock(ours if is_plain else lambda: shown_to_modes(stock, ours), stock)
 
 
 def _lp_pool(

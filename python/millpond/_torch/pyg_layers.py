@@ -183,9 +183,9 @@ def propagate(layer: Layer, edge_index: object, arguments: Mapping[str, Any]) ->
     kind = _kind_of(aggregation.__class__, *_steps_of(type(layer)))
     if kind is None or "graph" not in routing.enabled or not _is_as_its_class(layer, aggregation):
         return None
-    if kind.ranks is None:
-        return _attend(layer, edge_index, arguments, kind.reduce)
-    return _aggregate(layer, edge_index, arguments, kind, kind.ranks)
+    if (ranks := kind.ranks) is None:
+        return runtime.or_stock(lambda: _attend(layer, edge_index, arguments, kind.reduce), lambda: None)
+    return runtime.or_stock(lambda: _aggregate(layer, edge_index, arguments, kind, ranks), lambda: None)
 
 
 def softmax(

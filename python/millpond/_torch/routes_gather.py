@@ -190,8 +190,8 @@ def _segment_reduce_backward(
 _selective = partial(Route, differentiable=False, is_selective=True)
 
 ROUTES = [
-    _selective("aten::index_select", None),
-    _selective("aten::index.Tensor", None),
+    _selective("aten::index_select", None, only_on="CUDA"),
+    _selective("aten::index.Tensor", None, only_on="CUDA"),
     _selective("aten::_index_put_impl_", _index_put, _adds_by_number),
     _selective("aten::embedding_dense_backward", _embedding_backward),
     _selective("aten::bincount", _bincount, lambda self, weights=None, minlength=0: weights is not None),

@@ -152,4 +152,12 @@ def _average_routes(rank: int) -> Iterator[Route]:
         yield Route("aten::adaptive_avg_pool3d_backward.grad_input", serve, differentiable=False)
 
 
-ROUTES = [route for rank in (1, 2, 3) for family in (_max_routes, _average_routes) for route in family(rank)]
+def _max_backward_without_indices(grad: Tensor, x: Tensor, *given: _Ints) -> Tensor:
+    windows = _max_windows(2, *given)  # type: ignore[arg-type]
+    return _max_backward(grad, x, pool.max_pool_with_indices(x, None, windows)[1], windows)
+
+
+ROUTES = [
+    *(route for rank in (1, 2, 3) for family in (_max_routes, _average_routes) for route in family(rank)),
+    Route("aten::max_pool2d_backward", _max_backward_without_indices, differentiable=False, only_on="MPS"),
+]

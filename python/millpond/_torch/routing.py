@@ -55,7 +55,7 @@ def count_served(name: str, call: Served) -> None:
 @dataclasses.dataclass(frozen=True)
 class Route:
     operator: str  # "namespace::name" or "namespace::name.overload"
-    serve: Callable[..., object] | None  # Takes the operator's arguments. Without it, only the adapter serves, on CUDA.
+    serve: Callable[..., object] | None  # Takes the operator's arguments. Without it, only the adapter serves.
     takes: Callable[..., bool] | None = None  # Of the same arguments; the rest goes to stock.
     differentiable: bool = True  # False leaves the Autograd key to stock.
     stock_lacks_tangent: Callable[..., bool] | None = None  # Of the same arguments: whether stock's would be 0.
@@ -63,10 +63,11 @@ class Route:
     compiled: Callable[..., bool] | None = None
     widens_boxes: bool = False  # Whether that is all that autocast has to do for our kernels.
     is_selective: bool = False  # Most of its calls are stock's, and are not counted. `serve` may return None for those.
+    only_on: str | None = None  # A device's key.
 
     def slots(self, device_key: str) -> Iterator[Slot]:
         kinds = ["", *["Autograd"] * self.differentiable, *["Autocast"] * self.widens_boxes]
-        kinds = kinds if self.serve is not None or device_key == "CUDA" else []
+        kinds = kinds if self.only_on in (None, device_key) else []
         return (Slot(self.operator, kind + device_key) for kind in kinds)
 
 
@@ -92,6 +93,9 @@ class Kernel:
         if self.family not in enabled:
             return on_stock()
         call = Served(str(self._operator), self._operator, args, kwargs)
+        return runtime.or_stock(lambda: self._route(keys, call, on_stock), on_stock)
+
+    def _route(self, keys: internals.KeySet, call: Served, on_stock: Callable[[], object]) -> object:
         if self.slot.key.startswith("Autocast"):
             return self._on_autocast(call, on_stock)
         if self.slot.key.startswith("Autograd"):

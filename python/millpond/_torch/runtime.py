@@ -6,6 +6,7 @@ import os
 import pathlib
 import warnings
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from millpond import _core
 from millpond._errors import device_checks
 from millpond._torch import metal, self_test
 
+_Result = TypeVar("_Result")
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _DTYPE_BY_NAME = {name: getattr(torch, name) for name in _NAMES}
 DTYPES = frozenset(_DTYPE_BY_NAME.values())
@@ -41,19 +43,40 @@ NATIVE = _core.Runtime(empty, None, PARALLEL_FOR)
 os.register_at_fork(after_in_child=NATIVE.use_own_threads)
 
 
+class KernelFault(RuntimeError):
+    """A Metal kernel failed its self-test, before it was launched for the user."""
+
+
 class GuardedMetal:
-    """A Metal device whose kernels must pass a self-test, family by family, before a user gets a result from them."""
+    """A Metal device on which each kernel must pass a self-test before its first launch for a user."""
 
     def __init__(self, device: metal.Device, allocate: Callable[..., Tensor] = empty) -> None:
-        self.device = device
-        self.runtime = _core.Runtime(allocate, device.begin_call, 0)
-        self._faults: dict[str, str | None] = {}
+        self.device, self._allocate = device, allocate
+        self.runtime = _core.Runtime(allocate, lambda: device.begin_call(self.require), 0)
+        self.passed: set[str] = set()
+        self._faults: dict[str, str | None] = {}  # By family or kernel.
+
+    def _test(
+        self, name: str, find_fault: Callable[[str, str, _core.Runtime, _core.Runtime], str | None]
+    ) -> str | None:
+        if name not in self._faults:
+            launched: set[str] = set()
+            on_trial = _core.Runtime(self._allocate, lambda: self.device.begin_call(launched.add), 0)
+            with self.device.known_good_indices():
+                self._faults[name] = find_fault(name, self.device.name, on_trial, NATIVE)
+            if self._faults[name] is None:
+                self.passed |= launched
+        return self._faults[name]
 
     def fault_in(self, family: str) -> str | None:
-        if family not in self._faults:
-            with self.device.known_good_indices():
-                self._faults[family] = self_test.find_fault(family, self.device.name, self.runtime, NATIVE)
-        return self._faults[family]
+        return self._test(family, self_test.find_fault)
+
+    def fault_in_kernel(self, kernel: str) -> str | None:
+        return None if kernel in self.passed else self._test(kernel, self_test.find_fault_in_kernel)
+
+    def require(self, kernel: str) -> None:
+        if (fault := self.fault_in_kernel(kernel)) is not None:
+            raise KernelFault(f"millpond's kernel {kernel} failed its self-test on Metal: {fault}")
 
 
 def is_metal(tensor: Tensor) -> bool:
@@ -62,7 +85,7 @@ def is_metal(tensor: Tensor) -> bool:
 
 @functools.cache
 def guarded_metal() -> GuardedMetal:
-    device = metal.Device("mps", torch.mps.compile_shader)
+    device = self_test.unobserved(lambda: metal.Device("mps", torch.mps.compile_shader))
     device_checks.append(device.check_errors)
     return GuardedMetal(device)
 
@@ -96,6 +119,15 @@ def can_serve(family: str, tensor: Tensor) -> bool:
     if warning:
         warn_once(warning)
     return not warning
+
+
+def or_stock(ours: Callable[[], _Result], stock: Callable[[], _Result]) -> _Result:
+    """For the drop-in. Only a call's last kernel writes to the caller's tensors."""
+    try:
+        return ours()
+    except KernelFault as fault:
+        warn_once(f"{fault}. Its calls are left to PyTorch")
+    return stock()
 
 
 def runtime_for(family: str, tensor: Tensor) -> _core.Runtime:

@@ -1,8 +1,9 @@
-"""A few small problems of each family, run on a device and compared with the CPU. They call the core directly, so
-they work wherever the first real call may come from: inside the dispatcher, a backward pass or inference mode."""
+"""Small problems that between them reach every portable kernel, run on a device and compared with the CPU."""
 
+import concurrent.futures
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,28 +13,54 @@ from millpond._options import GraphCounts, GraphOptions, GraphTensors, RoiOption
 from millpond._windows import Divisor, InputForm, Windows
 
 _Place = Callable[[Tensor], Tensor]
+_Problem = Callable[[_core.Runtime, _Place, torch.dtype], Iterator[Tensor]]
+_Result = TypeVar("_Result")
+_WINDOWS = Windows(2, "sliding", kernel_size=[3], stride=[2], padding=[1], ceil_mode=True)
 
 
 def _values(dtype: torch.dtype, *shape: int) -> Tensor:
     """Small multiples of 1/4, which every float type holds exactly; for int64, values that need all 64 bits."""
     steps = (torch.arange(math.prod(shape), device="cpu") * 37 % 23 - 11).view(shape)
-    return steps * (2**55 + 1) if dtype == torch.int64 else (steps / 4).to(dtype)
-
-
-def _pool(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
-    x = place(_values(dtype, 2, 7, 9, 3)).permute(0, 3, 1, 2)
-    windows = Windows(2, "sliding", kernel_size=[3], stride=[2], padding=[1], ceil_mode=True)
-    largest, winners = _core.max_pool(runtime, x, None, "winners", windows)
-    mean = _core.avg_pool(runtime, x, Divisor(False), windows)
-    yield from (largest, mean)
     if dtype.is_floating_point:
-        yield _core.max_pool_backward(runtime, largest, winners, InputForm(x.shape, True), windows)
-        yield _core.avg_pool_backward(runtime, largest, Divisor(False), InputForm(x.shape), windows)
+        return (steps / 4).to(dtype)
+    return steps > 5 if dtype == torch.bool else (steps * (2**55 + 1)).to(dtype)
+
+
+def _image(place: _Place, dtype: torch.dtype) -> Tensor:
+    return place(_values(dtype, 2, 7, 9, 3)).permute(0, 3, 1, 2)
+
+
+def _maximum(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
+    x = _image(place, dtype)
+    largest, winners = _core.max_pool(runtime, x, None, "winners", _WINDOWS)
+    yield largest
+    if dtype.is_floating_point:
+        yield _core.max_pool_backward(runtime, largest, winners, InputForm(x.shape, True), _WINDOWS)
+
+
+def _average(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
+    x = _image(place, dtype)
+    yield _core.avg_pool(runtime, x, Divisor(False), _WINDOWS)
+    if dtype.is_floating_point:
+        grad = place(_values(dtype, 2, 3, 4, 5))
+        yield _core.avg_pool_backward(runtime, grad, Divisor(False), InputForm(x.shape), _WINDOWS)
+
+
+def _norm(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
+    x = _image(place, dtype)
+    yield _core.lp_pool(runtime, x, 4, _WINDOWS)
+    yield _core.lp_pool_backward(runtime, place(_values(dtype, 2, 3, 4, 5)), x, 4, _WINDOWS)
+
+
+def _unpooling(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
+    x = _image(place, dtype)
+    indices = place(torch.arange(x.numel(), device="cpu").view(x.shape) ** 2 % 200)
+    yield (unpooled := _core.max_unpool(runtime, x, indices, (14, 18), False))
+    yield _core.max_unpool(runtime, unpooled, indices, x.shape[2:], True)
 
 
 def _roi(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
-    if not dtype.is_floating_point:
-        return
+    dtype = dtype if dtype.is_floating_point else torch.float32
     x = place(_values(dtype, 2, 8, 9, 11))
     boxes = place(
         torch.tensor(
@@ -42,6 +69,7 @@ def _roi(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[
     )
     for method in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"):
         how = RoiOptions(method, [1.0], 2)
+        boxes = boxes.to(dtype) if method.startswith("ps_") else boxes  # Each dtype of boxes has its own kernels.
         output, winners = _core.roi_forward(runtime, [x], boxes, (2, 2), method == "roi_pool", how)
         yield output
         yield from _core.roi_backward(runtime, output, boxes, winners, [x.shape], False, how)
@@ -54,21 +82,27 @@ def _scatter(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Itera
         how = ScatterOptions("self-test", 0, reduce)
         out, record, plan = _core.scatter_reduce(runtime, base, index, src, None, None, True, how)
         yield out
-        if dtype.is_floating_point:
-            saved = ScatterSaved(index, src, plan=plan, record=record, out=out)
+        saved = ScatterSaved(index, src, plan=plan, record=record, out=out)
+        if dtype.is_floating_point or reduce == "sum":
             yield _core.scatter_backward(runtime, base, saved, src.shape, False, how)
+        if dtype.is_floating_point and reduce != "sum":
+            yield _core.scatter_backward(runtime, base, saved, src.shape, True, how)
 
 
-def _gather(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
-    yield from _scatter(runtime, place, dtype)
+def _copy(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Rows that are transposed need a stand-in."""
+    src, index = place(_values(dtype, 4, 3, 2)).mT, place(torch.arange(4, device="cpu").view(-1, 1, 1) % 3)
+    yield _core.scatter_reduce(runtime, src[1:], index, src, None, None, False, ScatterOptions("self-test", 0))[0]
+
+
+def _subscripts(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
     table, numbers = place(_values(dtype, 3, 4, 2)), torch.arange(20, device="cpu")
     _core.accumulate_at(runtime, table, 0, [place(numbers % 5 - 2), place(numbers % 4)], place(_values(dtype, 20, 2)))
     yield table
 
 
 def _graph(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
-    if not dtype.is_floating_point:
-        return
+    dtype = dtype if dtype.is_floating_point else torch.float32
     counts, numbers = GraphCounts(7, 2100, 6), torch.arange(2100, device="cpu")
     x, weight = place(_values(dtype, 7, 2, 3)), place(_values(dtype, 2100, 2))
     by_target = _core.sort_edges(runtime, place(numbers % 7), place(numbers**2 % 7 % 5), counts.sources, counts.targets)
@@ -80,19 +114,63 @@ def _graph(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterato
         yield _core.aggregate(runtime, tensors, GraphOptions(counts, 2, reduce, to))
 
 
-_FAMILIES = {"pool": _pool, "roi": _roi, "scatter": _scatter, "gather": _gather, "graph": _graph}
+_BY_FAMILY: dict[str, list[_Problem]] = {
+    "pool": [_maximum, _average],
+    "roi": [_roi],
+    "scatter": [_scatter],
+    "gather": [_scatter, _subscripts],
+    "graph": [_graph],
+}
+# By the start of a kernel's name. The first that fits reaches it.
+_BY_KERNEL: dict[str, _Problem] = {
+    "max_pool_select": _unpooling,
+    "unpool": _unpooling,
+    "max_pool": _maximum,
+    "avg_pool": _average,
+    "lp_pool": _norm,
+    "roi": _roi,
+    "copy": _copy,
+    "scatter_subscripts": _subscripts,
+    "scatter": _scatter,
+    "merge": _scatter,
+    "graph": _graph,
+}
 
 
-def find_fault(family: str, device: str, runtime: _core.Runtime, cpu: _core.Runtime) -> str | None:
-    """What went wrong, or None."""
-    for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int64):
-        expected = list(_FAMILIES[family](cpu, lambda tensor: tensor, dtype))
-        try:
-            actual = [each.cpu() for each in _FAMILIES[family](runtime, lambda tensor: tensor.to(device), dtype)]
-        except (SyntaxError, RuntimeError) as error:  # compile_shader raises SyntaxError.
-            return f"{type(error).__name__}: {error}"
-        for number, (ours, wanted) in enumerate(zip(actual, expected, strict=True)):
-            tolerance = max(4 * torch.finfo(dtype).eps, 1e-5) if dtype.is_floating_point else 0
-            if not (torch.allclose(ours, wanted, tolerance, tolerance) if tolerance else torch.equal(ours, wanted)):
-                return f"result {number} in {dtype} differs from the CPU's"
+def unobserved(function: Callable[[], _Result]) -> _Result:
+    """Runs it in a new thread, to which the caller's fake tensors, transforms and other modes do not reach."""
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+def _fault_in(
+    problem: _Problem, dtype: torch.dtype, device: str, runtime: _core.Runtime, cpu: _core.Runtime
+) -> str | None:
+    expected = list(problem(cpu, lambda tensor: tensor, dtype))
+    try:
+        actual = [each.cpu() for each in problem(runtime, lambda tensor: tensor.to(device), dtype)]
+    except (SyntaxError, RuntimeError) as error:  # compile_shader raises SyntaxError.
+        return f"{type(error).__name__}: {error}"
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-5) if dtype.is_floating_point else 1e-5
+    for number, (ours, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if not (ours.allclose(wanted, tolerance, tolerance) if ours.is_floating_point() else ours.equal(wanted)):
+            return f"result {number} of {problem.__name__[1:]} in {dtype} differs from the CPU's"
     return None
+
+
+def find_fault(
+    family: str,
+    device: str,
+    runtime: _core.Runtime,
+    cpu: _core.Runtime,
+    dtypes: Sequence[torch.dtype] = (torch.float32,),
+) -> str | None:
+    """What went wrong with a family's main operators, or None."""
+    faults = (_fault_in(problem, dtype, device, runtime, cpu) for problem in _BY_FAMILY[family] for dtype in dtypes)
+    return unobserved(lambda: next(filter(None, faults), None))
+
+
+def find_fault_in_kernel(kernel: str, device: str, runtime: _core.Runtime, cpu: _core.Runtime) -> str | None:
+    problem = next(problem for start, problem in _BY_KERNEL.items() if kernel.startswith(start))
+    dtype = getattr(torch, kernel.rpartition("_")[2])
+    return unobserved(lambda: _fault_in(problem, dtype, device, runtime, cpu))

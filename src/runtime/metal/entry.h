@@ -5,7 +5,9 @@
 #define MILLPOND_RUNTIME_METAL_ENTRY_H
 
 #include <metal_stdlib>
+#if __METAL_VERSION__ >= 320  // Before that, PyTorch's compile options alone turn fast math off.
 #pragma METAL fp math_mode(safe)
+#endif
 #pragma METAL fp contract(off)
 
 #include "core/portable/scalar.h"
