@@ -52,14 +52,17 @@ Problem transposed(Problem problem) {
   return problem;
 }
 
-}  // namespace
-
-void run_on(OnCpu device, const Context& context, const Problem& problem) {
-  if (is_better_transposed(problem)) return run_on(device, context, transposed(problem));
+void run_as_given(const Context& context, const Problem& problem) {
   if (problem.operation == Operation::kReduce) return choose_and_run(kReduce, context, problem);
   if (problem.operation == Operation::kSrcGradient) return choose_and_run(kSrcGradient, context, problem);
   if (problem.operation == Operation::kPlan) return choose_and_run(kPlan, context, problem);
   choose_and_run(kOthers, context, problem);
+}
+
+}  // namespace
+
+void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
+  is_better_transposed(problem) ? run_as_given(context, transposed(problem)) : run_as_given(context, problem);
 }
 
 // The backward pass is faster in the index's own order, so a plan is never worth keeping for it.
