@@ -26,6 +26,8 @@ struct Rows {
   const Params p;  // A copy, which no store can alias.
   const Inputs<const T*, const unsigned*> in;
 
+  MP_FN Rows(const Params& params, const Inputs<const T*, const unsigned*>& inputs) : p(params), in(inputs) {}
+
   [[nodiscard]] MP_FN Long columns() const { return p.heads * p.depth; }
 
   [[nodiscard]] MP_FN Edge edge_at(Long position) const {
