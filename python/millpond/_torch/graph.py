@@ -24,6 +24,8 @@ from millpond._torch.primitive import (
 )
 from millpond._torch.scatter_operators import dense
 
+MOST_EDGES = 2**31 - 2**20  # The core's limit, for callers that leave a larger graph to stock.
+
 _SORTED = "Tensor by_target, Tensor? by_source"
 _TENSORS = (
     f"Tensor? at_sources, Tensor? at_edges, Tensor? at_targets, {_SORTED}, "

@@ -16,6 +16,8 @@ from millpond._torch.primitive import shown_to_modes
 from millpond._torch.pyramid import pyramid_roi_align
 from millpond._windows import Ints
 
+ORIGINAL = "_millpond_original"  # The attribute under which a replacement keeps what it replaced.
+
 
 def replacing(original: Callable[..., Any], replacement: Callable[..., Any], is_on: Callable[[], bool]) -> Any:
     """`replacement` takes the original function, then its arguments. The result may be kept, so it asks `is_on`."""
@@ -25,7 +27,7 @@ def replacing(original: Callable[..., Any], replacement: Callable[..., Any], is_
         return replacement(original, *args, **kwargs) if is_on() else original(*args, **kwargs)
 
     patched.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
-    patched._millpond_original = original  # type: ignore[attr-defined]
+    setattr(patched, ORIGINAL, original)
     return patched
 
 
@@ -47,7 +49,7 @@ class Patch:
     def remove(self) -> None:
         imports.forget(self._module)
         if self._patched is not None and getattr(sys.modules[self._module], self._name) is self._patched:
-            setattr(sys.modules[self._module], self._name, self._patched._millpond_original)
+            setattr(sys.modules[self._module], self._name, getattr(self._patched, ORIGINAL))
 
 
 def _by_name(name: str, module: str, function: str, args: Sequence[object]) -> routing.Served:

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 
 from millpond._torch import imports, pyg_layers, routing, runtime
-from millpond._torch.patches import replacing
+from millpond._torch.patches import ORIGINAL, replacing
 
 TESTED_VERSIONS = ("2.6", "2.7", "2.8")
-_MARK = "_millpond_original"
 
 
 def _fused(pyg_propagate: types.FunctionType) -> types.FunctionType:
@@ -29,7 +28,7 @@ def _fused(pyg_propagate: types.FunctionType) -> types.FunctionType:
     # TorchScript compiles the source of what a method wraps, but looks its names up in the wrapper's globals.
     wrapper = types.FunctionType(propagate.__code__, pyg_propagate.__globals__, closure=propagate.__closure__)
     functools.update_wrapper(wrapper, pyg_propagate)
-    setattr(wrapper, _MARK, pyg_propagate)
+    setattr(wrapper, ORIGINAL, pyg_propagate)
     return wrapper
 
 
@@ -42,11 +41,11 @@ def _with_subclasses(kind: type[object]) -> Iterator[type[object]]:
 def _wrap(kind: Any) -> None:
     generated = vars(kind).get("_jinja_propagate")
     if generated is not None and kind.propagate is generated and generated.__module__.endswith("_propagate"):
-        kind.propagate = generated if hasattr(generated, _MARK) else _fused(generated)
+        kind.propagate = generated if hasattr(generated, ORIGINAL) else _fused(generated)
 
 
 def _unwrap(owner: object, name: str) -> None:
-    if (original := getattr(vars(owner).get(name), _MARK, None)) is not None:
+    if (original := getattr(vars(owner).get(name), ORIGINAL, None)) is not None:
         setattr(owner, name, original)
 
 
@@ -71,11 +70,11 @@ def _apply() -> None:
         )
         return
     base = pyg.nn.MessagePassing
-    if not hasattr(base._set_jittable_templates, _MARK):
+    if not hasattr(base._set_jittable_templates, ORIGINAL):
         base._set_jittable_templates = replacing(base._set_jittable_templates, _generate_and_wrap, _is_enabled)
     for kind in _with_subclasses(base):
         _wrap(kind)
-    original = getattr(pyg.utils._softmax.softmax, _MARK, pyg.utils._softmax.softmax)
+    original = getattr(pyg.utils._softmax.softmax, ORIGINAL, pyg.utils._softmax.softmax)
     softmax = replacing(original, pyg_layers.softmax, _is_enabled)
     for module in _modules_with_a_softmax():
         if module.softmax is original:

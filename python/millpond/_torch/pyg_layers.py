@@ -18,6 +18,7 @@ from millpond import _counts
 from millpond._options import Graph, GraphCounts
 from millpond._scatter import along
 from millpond._torch import graph, internals, routing, runtime, scatter_operators
+from millpond._torch.primitive import needs_gradient
 
 
 class _Ranks(NamedTuple):
@@ -95,7 +96,7 @@ def _can_fuse(index: Any, *floats: Any) -> bool:
         if type(each) not in _PLAIN or each.dtype not in runtime.FLOATS or each.device != device:
             return False
     is_plain = internals.are_plain(index, *floats) or internals.may_be_recomputed_unwatched(index, *floats)
-    return is_plain and index.numel() < 2**31 - 2**20 and runtime.can_serve("graph", index)
+    return is_plain and index.numel() < graph.MOST_EDGES and runtime.can_serve("graph", index)
 
 
 class _Ends(NamedTuple):
@@ -170,7 +171,7 @@ def _attend(layer: Layer, edge_index: object, arguments: Mapping[str, Any], redu
         return None
     _counts.general.served["aggregate"] += 1
     edges = ends.sorted()
-    if key.requires_grad and torch.is_grad_enabled():  # Two gradients need it.
+    if needs_gradient(key):  # Two gradients need it.
         edges = edges._replace(by_source=graph.reverse_edges(edges.by_target, edges.counts))
     scores = graph.edge_dot(key, query, edges) / math.sqrt(layer.out_channels)
     layer._alpha = sys.modules[type(layer).message.__module__].softmax(scores, ends.target, None, ends.counts.targets)

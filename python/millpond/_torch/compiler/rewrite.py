@@ -25,8 +25,8 @@ from millpond._torch.compiler.forms import (
     scatter_of,
     vector_along,
 )
+from millpond._torch.graph import MOST_EDGES
 
-_MOST_ENTRIES = 2**31 - 2**20
 _LEAST_SORTED_ENTRIES, _MOST_UNSORTED_ROW_BYTES = 2**16, 32  # Roughly, in scatter/cuda/choose.cu.
 
 
@@ -118,7 +118,7 @@ def _served(build: Builder, node: Node, scatter: Scatter) -> Node | None:
     if (
         base.dtype != src.dtype
         or base.ndim > _core.MAX_RANK
-        or any(size is not None and not 0 < size <= _MOST_ENTRIES for size in sizes)
+        or any(size is not None and not 0 < size <= MOST_EDGES for size in sizes)
     ):
         return None
     fused = _fused(build, scatter)
