@@ -1,8 +1,6 @@
 // The portable kernels' launches for each pooling operation, on any back end.
 #pragma once
 
-#include <algorithm>
-
 #include "core/dtype.h"
 #include "pool/portable/max.h"
 #include "pool/portable/sums.h"
@@ -28,9 +26,7 @@ void launch_lp_backward(Launcher& launcher, const Problem& problem) {
   Wide<T>* factors = nullptr;
   carve_workspace(launcher.context(), [&](Carver& carver) { factors = carver.take<Wide<T>>(problem.outputs()); });
   Params params = problem.params;
-  const Five shape = problem.output_shape();
-  const Dims dims{shape.n, shape.c, shape.z, shape.y, shape.x};
-  params.positions = as_five(params.channels_last != 0 ? channels_last_strides(dims) : contiguous_strides(dims), 3, 0);
+  params.positions = dense_strides(problem.output_shape(), params.channels_last != 0);
   launcher.template launch<LpFactors, T>(problem.outputs(), params, typed<T>(problem.source), typed<T>(problem.extra),
                                          factors);
   params.output = params.positions;
@@ -51,22 +47,6 @@ void launch_unpool(Launcher& launcher, const Problem& problem) {
   launcher.sort(sort);
   launcher.template launch<UnpoolWrite, T>(problem.inputs(), params, typed<T>(problem.source), sort.sorted_keys,
                                            sort.order, typed<T>(problem.result));
-}
-
-inline Indexing indexing_for(const Problem& problem) {
-  const Params& p = problem.params;
-  const auto reach = [](Five shape, Five strides) {
-    return offset_of({shape.n - 1, shape.c - 1, shape.z - 1, shape.y - 1, shape.x - 1}, strides);
-  };
-  const Five outputs = problem.output_shape();
-  if (p.placement == kFractional || !coordinates_fit_int(p) ||
-      std::max({problem.inputs(), problem.outputs(), reach(problem.input_shape(), p.input), reach(outputs, p.output),
-                reach(outputs, p.positions)}) > kMaxCoordinate)
-    return kLong;
-  // A row's offset is taken at its window's origin, which may lie in the padding.
-  if ((p.x.before + p.x.after + p.x.stride) * static_cast<double>(p.input.x) >= kMaxCoordinate) return kLong;
-  const bool is_flat = p.z.length == 1 && p.z.outputs == 1 && p.z.taps == 1 && p.z.before == 0;
-  return is_flat && p.placement == kSliding && p.y.dilation == 1 && p.x.dilation == 1 ? kPlain : kInt;
 }
 
 // The operations that compute, on elements of type T.

@@ -55,6 +55,11 @@ inline bool coordinates_fit_int(const Params& p) {
   return true;
 }
 
+// strides.cpp
+Indexing indexing_for(const Problem& problem);
+Five dense_strides(Five shape, bool channels_last);
+bool is_dense(Five shape, Five strides, bool channels_last);
+
 // The number of taps, or 2^31 - 1 if there are more.
 inline Long kernel_volume(const Problem& problem) {
   const Params& p = problem.params;

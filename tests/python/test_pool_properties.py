@@ -27,12 +27,13 @@ KERNELS = {
     "cpu": ["portable"],
     **{name: ["direct", "strips", "staged", "separable", "runs"] for name in INSTRUCTION_SETS},
     "metal": [""],
-    "cuda": ["portable", "small", "small_staged", "lines", "separable", "teams", "any", "any_staged"],
+    "cuda": ["portable", "small", "small_staged", "lines", "separable", "axes", "teams", "columns", "columns_staged", "any", "any_staged"],
 }
 EVERY_KERNEL = [(device, kernel) for device, kernels in KERNELS.items() for kernel in kernels]
 MAX_BACKWARD_KERNELS = [
     *((name, "phases") for name in ("cuda", *INSTRUCTION_SETS)),
-    *((name, kernel) for name in INSTRUCTION_SETS for kernel in ("disjoint", "winners")),
+    *((name, "winners") for name in ("cuda", *INSTRUCTION_SETS)),
+    *((name, "disjoint") for name in INSTRUCTION_SETS),
 ]
 
 
@@ -63,6 +64,8 @@ def draw_axes(rng, rank, style):
     if style == "disjoint":
         kernels = [*rng.integers(1, 5, rank - 1).tolist(), pick(rng, [1, 2, 2, 2, 3])]
         return [(n, k, k + pick(rng, [0, 0, 0, 1]), 1) for n, k in zip(lengths, kernels, strict=True)]
+    if style == "long":
+        return [(n, int(rng.integers(1, {1: 400, 2: 24, 3: 7}[rank])), pick(rng, [1, 1, 2, 3, 5]), 1) for n in lengths]
     if style == "undilated":
         return [(n, int(rng.integers(1, 7)), int(rng.integers(1, 3)), 1) for n in lengths]
     return [(n, int(rng.integers(1, 7)), int(rng.integers(1, 5)), pick(rng, [1, 1, 2, 3])) for n in lengths]
@@ -71,6 +74,8 @@ def draw_axes(rng, rank, style):
 def draw_problem(rng, kernel, device=None):
     if (device, kernel) == ("cpu", "phases"):  # CUDA's kernel of that name suits other problems.
         return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "small", "undilated"]))
+    if kernel == "axes":
+        return draw_problem_in_style(rng, kernel, pick(rng, ["undilated", "long", "long"]), vectors=True)
     if kernel == "strips":
         return draw_problem_in_style(rng, kernel, pick(rng, ["any", "teams"]))
     if kernel in ("direct", "staged", "winners") or (device, kernel) == ("cpu", "separable"):
@@ -192,7 +197,7 @@ def test_integers_are_exact(target, seeds):
 
 
 @pytest.mark.parametrize(
-    ("target", "kernel"), [("cpu", "portable"), ("cpu", "powers"), ("cuda", ""), ("metal", "")], indirect=["target"]
+    ("target", "kernel"), [("cpu", "portable"), ("cpu", "powers"), ("cuda", "portable"), ("cuda", "teams"), ("cuda", "any"), ("metal", "")], indirect=["target"]
 )
 def test_lp_matches_the_oracle(target, kernel, seeds):
     for seed in seeds(40):

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/dtype.h"
+#include "core/lent_workspace.h"
 #include "pool/cpu/planning.h"
 #include "pool/portable/sums.h"
 
@@ -30,18 +31,13 @@ struct Plane {
   bool channels_last;
   W* values = nullptr;
 
-  [[nodiscard]] Five strides() const {
-    const Dims dims{shape.n, shape.c, shape.z, shape.y, shape.x};
-    return as_five(channels_last ? channels_last_strides(dims) : contiguous_strides(dims), 3, 0);
-  }
+  [[nodiscard]] Five strides() const { return dense_strides(shape, channels_last); }
 
   // Calls `update(own, theirs)` for each element of this and of another tensor of its shape.
   template <class T, class Update>
   void beside(const Context& context, T* other, Five other_strides, Update update) const {
     constexpr Long kGrain = 1 << 13;
-    const Five own = strides();
-    const bool is_alike = std::all_of(kEveryAxis.begin(), kEveryAxis.end(),
-                                      [&](auto axis) { return shape.*axis == 1 || own.*axis == other_strides.*axis; });
+    const bool is_alike = is_dense(shape, other_strides, channels_last);
     const Long row = channels_last ? shape.c : shape.x;
     const Long step = is_alike ? 1 : channels_last ? other_strides.c : other_strides.x;
     cpu::parallel_for(context, Problem::volume(shape) / row, ceil_div(kGrain, row), [&](Long begin, Long end) {
@@ -53,8 +49,6 @@ struct Plane {
       }
     });
   }
-
-  static constexpr std::array kEveryAxis = {&Five::n, &Five::c, &Five::z, &Five::y, &Five::x};
 };
 
 template <class T>
@@ -70,15 +64,10 @@ void run_as(const Context& context, const Problem& problem) {
   average.params.input = inputs.strides();
   average.params.output = outputs.strides();
 
-  const std::size_t scratch_bytes = most_scratch_for_windows(average);
-  void* scratch = nullptr;
-  carve_workspace(context, [&](Carver& carver) {
+  const Context inner = carve_and_lend(context, most_scratch_for_windows(average), [&](Carver& carver) {
     inputs.values = carver.take<W>(problem.inputs());
     outputs.values = carver.take<W>(problem.outputs());
-    scratch = carver.take<char>(static_cast<Long>(scratch_bytes));
   });
-  Context inner = context;
-  inner.workspace = [&](std::size_t bytes) { return bytes <= scratch_bytes ? scratch : nullptr; };
   const auto run_average = [&](Operation operation, const W* source, W* result) {
     average.operation = operation;
     average.source = source;

@@ -18,8 +18,7 @@ struct AnyForward : BodyOf<typename Reducer::T, L> {
   template <class Layout>
   __device__ static void run(const Layout& layout, const L& lanes, const Site& site, const Buffers<T>& buffers) {
     const LanePointers<const T, L> input(buffers.source, layout.input, lanes);
-    const OutputWindows w{window_at(layout.placement, layout.z, site.z), window_at(layout.placement, layout.y, site.y),
-                          window_at(layout.placement, layout.x, site.x)};
+    const OutputWindows w = windows_of(layout, site);
     const int rows = max(w.y.real.end - w.y.real.begin, 0);
     const int columns = max(w.x.real.end - w.x.real.begin, 0);
     const int column_step = layout.x.dilation * layout.input.x;
@@ -49,7 +48,7 @@ struct AnyForward : BodyOf<typename Reducer::T, L> {
         }
 #pragma unroll
         for (int t = 0; t < kLoadsInFlight; ++t) {
-          if (Reducer::kIsMax || t < left) result.merge(taps[t]);
+          if (Reducer::kIsMax || t < left) result.merge(taps[t].term(layout));
         }
       }
     }
@@ -63,6 +62,9 @@ struct Select {
 
   template <class T, class L, class Visit>
   static void with_body(const Problem& problem, Visit&& visit) {
+    if constexpr (!L::kStaged) {
+      if (problem.operation == Operation::kLp) return visit(AnyForward<Sum<T, L, true>, L>{});
+    }
     with_reducer<T, L>(problem,
                        [&](auto* reducer) { visit(AnyForward<std::remove_pointer_t<decltype(reducer)>, L>{}); });
   }

@@ -1,7 +1,9 @@
 // Which pooling kernel runs on CUDA. First match wins.
 #include "core/kernel_names.h"
+#include "core/lent_workspace.h"
 #include "pool/cuda/kernels.cuh"
 #include "pool/cuda/layout.cuh"
+#include "runtime/cuda/launcher.cuh"
 
 namespace millpond::pool {
 namespace {
@@ -11,16 +13,11 @@ Long windows_per_input(const Problem& problem) {
 }
 
 bool overlaps_widely(const Problem& problem) { return windows_per_input(problem) >= 8; }
+bool overlaps_very_widely(const Problem& problem) { return windows_per_input(problem) >= 24; }
 bool overlaps_along_a_line(const Problem& problem) { return windows_per_input(problem) >= 4; }
 
-// A thread to a window either leaves the GPU idle, or has neighbouring threads read far apart.
-bool windows_need_teams(const Problem& problem) {
-  const Params& p = problem.params;
-  const Long volume = kernel_volume(problem);
-  const bool planar = p.channels == 1 || p.input.c > p.input.x;
-  const Long threads = problem.outputs() / (planar ? 4 : 8);
-  return volume > 1024 ||
-         (volume >= 32 && (threads < cuda::kBusyThreads / 2 || (planar && p.x.length >= 9 * p.x.outputs)));
+bool fills_columns(const Problem& problem) {
+  return problem.params.y.outputs >= 3 && problem.outputs() >= 8 * cuda::kBusyThreads;
 }
 
 // A brick of many interleaved channels has few pixels, and then most windows only graze it.
@@ -59,6 +56,9 @@ constexpr Rule<Problem> staged_rule(const char* kernel) {
 
 constexpr Rule<Problem> kLines = {"lines", lines_applies, overlaps_along_a_line, run_lines,
                                   "neighbouring windows share their work"};
+constexpr Rule<Problem> kAxes = {"axes", axes_applies, overlaps_very_widely, run_axes, "a few steps for each axis, whatever the window"};
+constexpr Rule<Problem> kTeams = {"teams", teams_applies, windows_need_teams, run_teams, "several threads share each large window"};
+constexpr Rule<Problem> kAny = direct_rule<kAnyForward>("any", "several channels share the window arithmetic");
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
 
 constexpr Rule<Problem> kForward[] = {
@@ -66,9 +66,12 @@ constexpr Rule<Problem> kForward[] = {
     direct_rule<kSmallForward>("small", "window sizes are constants"),
     kLines,
     {"separable", separable_applies, overlaps_widely, run_separable, "neighbouring windows share their work"},
-    {"teams", teams_applies, windows_need_teams, run_teams, "several threads share each large window"},
+    kAxes,
+    kTeams,
+    staged_rule<kColumnForward, 0>("columns_staged"),
     staged_rule<kAnyForward, 0>("any_staged"),
-    direct_rule<kAnyForward>("any", "several channels share the window arithmetic"),
+    direct_rule<kColumnForward>("columns", "a column of outputs shares its window arithmetic", fills_columns),
+    kAny,
     kPortable,
 };
 
@@ -81,8 +84,22 @@ constexpr Rule<Problem> kBackward[] = {
     {"separable", separable_applies, overlaps_widely, run_separable, "neighbouring windows share their work"},
     {"separable", separable_max_backward_applies, overlaps_widely, run_separable_max_backward,
      "two steps per element, whatever the window"},
+    kAxes,
+    {"winners", winners_applies, overlaps_very_widely, run_winners, "a few steps per output, whatever the window"},
     staged_rule<kAnyBackward>("any_staged"),
     direct_rule<kAnyBackward>("any", "several channels share the window arithmetic"),
+    kPortable,
+};
+
+constexpr Rule<Problem> kLpForward[] = {kTeams, kAny, kPortable};
+
+constexpr Rule<Problem> kLpBackward[] = {
+    {"powers", powers_applies, always, run_powers, "the average's kernels take powers as they read"},
+    kPortable,
+};
+
+constexpr Rule<Problem> kFractionalForward[] = {
+    {"fractional", fractional_applies, always, run_fractional, "a column of outputs shares its samples"},
     kPortable,
 };
 
@@ -93,22 +110,54 @@ constexpr Rule<Problem> kUnpool[] = {
 
 constexpr Rule<Problem> kOthers[] = {kPortable};
 
-const KernelNames kNames(kForward, kBackward, kUnpool, kOthers);
+const KernelNames kNames(kForward, kBackward, kLpForward, kLpBackward, kFractionalForward, kUnpool, kOthers);
+
+// Read where it lies, a gradient in the other layout would waste most of every sector. A slice of a few planes, or of
+// pixels that are not whole vectors, would waste most lanes.
+bool repays_dense_gradient(const Problem& problem, const Problem& dense) {
+  const Params& p = problem.params;
+  if (is_dense(problem.output_shape(), p.output, p.channels_last != 0) || output_plane(&p) < 8) return false;
+  if (p.channels > 1 && (p.output.c == 1) != (p.channels_last != 0) && p.output.x != 0) return true;
+  return choose(kBackward, dense).run == run_axes ||
+         (p.channels_last != 0 ? input_is_packed(problem) && !output_is_packed(problem) : p.channels < 4);
+}
+
+void run_backward(const Context& context, const Problem& problem) {
+  const Five shape = problem.output_shape();
+  Problem dense = problem;
+  dense.source = nullptr;
+  dense.params.output = dense_strides(shape, problem.params.channels_last != 0);
+  if (!repays_dense_gradient(problem, dense)) return choose_and_run(kBackward, context, problem);
+  if (last_stage() != Stage::kRun) return choose_and_run(kBackward, context, dense);
+
+  void* copy = nullptr;
+  const std::size_t lent_bytes = choose(kBackward, dense).run == run_axes ? axes_scratch_bytes(dense) : 0;
+  const Context inner = carve_and_lend(context, lent_bytes, [&](Carver& carver) {
+    dense.source = copy = carver.take<char>(problem.outputs() * static_cast<Long>(size_of(problem.dtype)));
+  });
+  const auto dims = [](Five five) { return Dims{five.n, five.c, five.z, five.y, five.x}; };
+  cuda::Launcher launcher(context);
+  copy_tensor(launcher, {problem.source, problem.dtype, dims(shape), dims(problem.params.output)},
+              {copy, problem.dtype, dims(shape), dims(dense.params.output)});
+  choose_and_run(kBackward, inner, dense);
+}
 
 }  // namespace
 
 void run_on(OnCuda /*device*/, const Context& context, const Problem& problem) {
-  const Operation operation = problem.operation;
-  if (operation == Operation::kUnpool) return choose_and_run(kUnpool, context, problem);
-  if (is_float(problem.dtype) && fits_32_bits(problem)) {
-    if (operation == Operation::kMaxBackward || operation == Operation::kAverageBackward) {
-      return choose_and_run(kBackward, context, problem);
-    }
-    if ((operation == Operation::kMax || operation == Operation::kAverage) && problem.params.placement != kFractional) {
+  if (problem.operation == Operation::kUnpool) return choose_and_run(kUnpool, context, problem);
+  if (!is_float(problem.dtype) || !fits_32_bits(problem)) return choose_and_run(kOthers, context, problem);
+  switch (problem.operation) {
+    case Operation::kMax:
+    case Operation::kAverage:
+      if (problem.params.placement == kFractional) return choose_and_run(kFractionalForward, context, problem);
       return choose_and_run(kForward, context, problem);
-    }
+    case Operation::kMaxBackward:
+    case Operation::kAverageBackward: return run_backward(context, problem);
+    case Operation::kLp: return choose_and_run(kLpForward, context, problem);
+    case Operation::kLpBackward: return choose_and_run(kLpBackward, context, problem);
+    default: return choose_and_run(kOthers, context, problem);
   }
-  choose_and_run(kOthers, context, problem);
 }
 
 }  // namespace millpond::pool

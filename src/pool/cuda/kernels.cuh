@@ -15,7 +15,7 @@ struct Bodies {
 };
 
 // Each in the file of its name.
-extern const Bodies kSmallForward, kSmallBackward, kAnyForward, kAnyBackward;
+extern const Bodies kSmallForward, kSmallBackward, kColumnForward, kAnyForward, kAnyBackward;
 
 // lines.cu
 bool lines_applies(const Problem& problem);
@@ -27,12 +27,31 @@ void run_separable(const Context& context, const Problem& problem);
 bool separable_max_backward_applies(const Problem& problem);
 void run_separable_max_backward(const Context& context, const Problem& problem);
 
+// axes.cu
+bool axes_applies(const Problem& problem);
+std::size_t axes_scratch_bytes(const Problem& problem);
+void run_axes(const Context& context, const Problem& problem);
+
+// fractional.cu
+bool fractional_applies(const Problem& problem);
+void run_fractional(const Context& context, const Problem& problem);
+
+// powers.cu
+bool powers_applies(const Problem& problem);
+void run_powers(const Context& context, const Problem& problem);
+
+// winners.cu
+bool winners_applies(const Problem& problem);
+void run_winners(const Context& context, const Problem& problem);
+
 // phases.cu
 bool phases_applies(const Problem& problem);
 void run_phases(const Context& context, const Problem& problem);
 
 // teams.cu
 bool teams_applies(const Problem& problem);
+bool windows_need_teams(const Problem& problem);
+std::size_t teams_scratch_bytes(const Problem& problem);
 void run_teams(const Context& context, const Problem& problem);
 
 // runs.cu. A run is a window that is a whole number of aligned vectors, end to end in memory.

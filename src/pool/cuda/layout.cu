@@ -1,5 +1,7 @@
 #include "pool/cuda/layout.cuh"
 
+#include <numeric>
+
 namespace millpond::pool {
 namespace {
 
@@ -23,11 +25,20 @@ Strides used_strides(Five shape, Five strides) {
           used(shape.x, strides.x)};
 }
 
+// An Lp gradient reads the input too, and its first pass the output's gradient.
+Five extra_shape(const Problem& problem) {
+  if (problem.operation == Operation::kLpBackward) return problem.input_shape();
+  return problem.operation == Operation::kLp ? problem.output_shape() : Five{1, 1, 1, 1, 1};
+}
+
 }  // namespace
 
 bool input_is_packed(const Problem& problem) {
-  return is_packed(problem.writes_input_side() ? problem.result : problem.source, size_of(problem.dtype),
-                   problem.input_shape(), problem.params.input, vector_length(problem));
+  const auto packed = [&](const void* data, Five strides) {
+    return is_packed(data, size_of(problem.dtype), problem.input_shape(), strides, vector_length(problem));
+  };
+  return packed(problem.writes_input_side() ? problem.result : problem.source, problem.params.input) &&
+         (problem.operation != Operation::kLpBackward || packed(problem.extra, problem.params.extra));
 }
 
 bool output_is_packed(const Problem& problem) {
@@ -46,7 +57,7 @@ bool fits_32_bits(const Problem& problem) {
   return problem.outputs() > 0 && pixels < kMaxCoordinate && p.batch * p.channels < kMaxCoordinate &&
          p.batch * ceil_div<Long>(p.channels, 2) * pixels < kMaxInt - kMaxCoordinate / 2 &&
          strides_fit(problem.input_shape(), p.input) && strides_fit(problem.output_shape(), p.output) &&
-         strides_fit(problem.output_shape(), p.positions);
+         strides_fit(problem.output_shape(), p.positions) && strides_fit(extra_shape(problem), p.extra);
 }
 
 bool pads_less_than_kernel(const Params& params) {
@@ -58,8 +69,10 @@ bool pads_less_than_kernel(const Params& params) {
 
 Geometry geometry_of(const Problem& problem) {
   const Params& p = problem.params;
-  return {p.placement, p.recorded,        narrowed(p.z),     narrowed(p.y),         narrowed(p.x),
-          p.divisor,   Divider(p.x.taps), Divider(p.y.taps), Divider(p.x.dilation), Divider(p.y.dilation)};
+  const auto quick = [](Axis<Long> axis) {
+    return QuickAxis{narrowed(axis), Divider(axis.length), Divider(axis.outputs), Divider(axis.taps), Divider(axis.stride), Divider(axis.dilation), static_cast<int>(axis.dilation / std::gcd(axis.dilation, axis.stride))};
+  };
+  return {p.placement, p.recorded, quick(p.z), quick(p.y), quick(p.x), p.divisor, p.norm};
 }
 
 Layout layout_of(const Problem& problem, int lanes, bool adjacent) {
@@ -68,7 +81,8 @@ Layout layout_of(const Problem& problem, int lanes, bool adjacent) {
   layout.input = used_strides(problem.input_shape(), p.input);
   layout.output = used_strides(problem.output_shape(), p.output);
   layout.positions = used_strides(problem.output_shape(), p.positions);
-  layout.channels_first = adjacent || (p.channels > 1 && p.input.c < p.input.x);
+  layout.extra = used_strides(extra_shape(problem), p.extra);
+  layout.channels_inner = adjacent || (p.channels > 1 && p.input.c < p.input.x);
   layout.packed_output = output_is_packed(problem);
   const Strides& s = layout.input;
   layout.paired_input =
@@ -77,12 +91,12 @@ Layout layout_of(const Problem& problem, int lanes, bool adjacent) {
 
   // Planar images are one long row of channels, which fills the lanes however few each image has.
   const auto continues = [&](Five strides) { return strides.n == strides.c * p.channels; };
-  const bool merged = !layout.channels_first && continues(p.input) && continues(p.output) && continues(p.positions);
+  const bool merged = !layout.channels_inner && continues(p.input) && continues(p.output) && continues(p.positions) && continues(p.extra);
   layout.batch = merged ? 1 : p.batch;
   layout.channels = static_cast<int>(merged ? p.batch * p.channels : p.channels);
   layout.groups = Divider(ceil_div(layout.channels, lanes));
   // Interleaved channels that are not vectors are dealt out, so that neighbouring threads read neighbouring elements.
-  const bool dealt = layout.channels_first && !adjacent;
+  const bool dealt = layout.channels_inner && !adjacent;
   layout.group_step = dealt ? 1 : lanes;
   layout.lane_step = dealt ? layout.groups.divisor : 1;
   return layout;

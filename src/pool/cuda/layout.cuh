@@ -24,28 +24,43 @@ struct Strides {
   __device__ int at(int depth, int row, int column) const { return depth * z + row * y + column * x; }
 };
 
+// An axis that divides by multiplying.
+struct QuickAxis : Axis<int> {
+  Divider by_length, by_outputs, by_taps, by_stride, by_dilation;
+  int period;  // Between the outputs whose windows hold one input.
+};
+
+__device__ inline int per_output(const QuickAxis& axis, int number) { return axis.by_outputs.quotient(number); }
+__device__ inline int per_input(const QuickAxis& axis, int number) { return axis.by_length.quotient(number); }
+__device__ inline int dilations_in(const QuickAxis& axis, int distance) { return axis.by_dilation.quotient(distance); }
+__device__ inline int strides_in(const QuickAxis& axis, int distance) { return axis.by_stride.quotient(distance); }
+
 struct Geometry {
   int placement, recorded;
-  Axis<int> z, y, x;
+  QuickAxis z, y, x;
   Divisor divisor;
-  Divider kernel_x, kernel_y, dilation_x, dilation_y;
+  Number norm;
 };
 
 // Lets the compiler fold the window arithmetic.
-__device__ inline Axis<int> undilated(Axis<int> axis) {
+__device__ inline QuickAxis undilated(QuickAxis axis) {
   axis.dilation = 1;
+  axis.by_dilation = {};
+  axis.by_dilation.multiplier = 0;
   return axis;
 }
 
-// An axis that the caller's tensors lack has one input and one output.
-__device__ inline bool has_extent(const Axis<int>& axis) { return axis.length + axis.outputs > 2; }
+__device__ inline Window<int> unit_window() { return {0, {0, 1}, 1}; }
+
+// An axis that the caller's tensors lack has one input, one output and one tap.
+__device__ inline bool has_extent(const Axis<int>& axis) { return axis.length + axis.outputs + axis.taps + axis.before > 3; }
 
 struct Layout : Geometry {
-  Strides input, output, positions;
+  Strides input, output, positions, extra;
   Long batch;
   int channels;
   int group_step, lane_step;  // Lane v of group g is channel g * group_step + v * lane_step.
-  bool channels_first;        // Neighbouring threads take neighbouring groups, not columns.
+  bool channels_inner;        // Neighbouring threads take neighbouring groups, not columns.
   bool packed_output;         // Adjacent lanes are adjacent in the output and the positions too.
   bool paired_input;          // Columns 2i and 2i + 1 of the input are adjacent and aligned.
   Divider groups;
@@ -177,25 +192,31 @@ struct Site {
 
   Site() = default;
   __device__ Site(const Layout& layout, const Sites& sites, int number) {
-    if (layout.channels_first) group = layout.groups.peel(number);
+    if (layout.channels_inner) group = layout.groups.peel(number);
     x = sites.columns.peel(number);
     y = sites.rows.peel(number);
     z = sites.depths.peel(number);
-    if (!layout.channels_first) group = layout.groups.peel(number);
+    if (!layout.channels_inner) group = layout.groups.peel(number);
     image = number;
   }
 };
+
+__device__ inline WindowsOf<int> windows_of(const Geometry& g, const Site& site) {
+  return {window_at(g.placement, g.z, site.z), window_at(g.placement, g.y, site.y), window_at(g.placement, g.x, site.x)};
+}
 
 // The tensors of a call. `source` is read and `result` is written.
 template <class T>
 struct Buffers {
   const T* source;
+  const T* extra;
   T* result;
   Byte* places;
   Long* indices;
 
   explicit Buffers(const Problem& problem)
       : source(typed<T>(problem.source)),
+        extra(typed<T>(problem.extra)),
         result(typed<T>(problem.result)),
         places(problem.places()),
         indices(problem.indices()) {}
@@ -207,6 +228,17 @@ void with_lanes(const Problem& problem, Visit&& visit) {
   const bool adjacent = input_is_packed(problem) && (!problem.writes_input_side() || output_is_packed(problem));
   if (adjacent) return visit(static_cast<Lanes<T, true>*>(nullptr));
   visit(static_cast<Lanes<T, false>*>(nullptr));
+}
+
+// The largest count up to `limit` that fits, or 0; then lowered as far as it can be without needing more pieces.
+template <class Fits>
+int even_share(int limit, Fits fits) {
+  int low = 0;
+  for (int high = lesser(limit, 1 << 14); low < high;) {
+    const int middle = (low + high + 1) / 2;
+    fits(middle) ? low = middle : high = middle - 1;
+  }
+  return low > 0 ? ceil_div(limit, ceil_div(limit, low)) : 0;
 }
 
 // float64 is left to the general kernels, to save build time.

@@ -18,12 +18,11 @@ struct Line : BodyOf<typename Reducer::T, Lanes> {
 
   template <class Layout>
   __device__ static void run(const Layout& layout, const Lanes& lanes, const Site& site, const Buffers<T>& buffers) {
-    const Axis<int> axis = kIsGradient ? mirrored(layout.y) : layout.y;
+    const Axis<int> axis = kIsGradient ? mirrored(layout.y) : Axis<int>{layout.y};
     const auto& from = kIsGradient ? layout.output : layout.input;
     const LanePointers<const T, Lanes> source(buffers.source, from, lanes);
     const int first = site.y * kRows;
     const int origin = first - axis.before;
-    const Window<int> unit = {0, {0, 1}, 1};
     const auto read = [&](int at) { return Reducer::read(source, from.at(site.z, 0, 0) + at, at - origin); };
     const auto emit = [&](int r, Reducer result) {
       if constexpr (kIsGradient) {
@@ -32,7 +31,7 @@ struct Line : BodyOf<typename Reducer::T, Lanes> {
             .store(layout.input.at(site.z, 0, 0) + first + r, cuda::narrow_pack<T>(result.sum));
       } else {
         result.shift_places(-r);
-        result.finish(layout, buffers, lanes, {unit, sliding_window(undilated(axis), first + r), unit}, site.z,
+        result.finish(layout, buffers, lanes, {unit_window(), sliding_window(undilated(layout.y), first + r), unit_window()}, site.z,
                       first + r, 0);
       }
     };

@@ -2,11 +2,13 @@
 //
 //   R::none(place)                        nothing seen yet; `place` is the window's first real tap
 //   R::read(pointers, offset, place)      one tap
+//   r.term(layout)                        what a tap adds to the window
 //   r.merge(later, shift)                 takes in taps that come later in scan order, whose places are off by `shift`
 //   r.finish(...)                         writes the output
 #pragma once
 
 #include "pool/cuda/layout.cuh"
+#include "pool/portable/sums.h"
 
 namespace millpond::pool {
 
@@ -25,25 +27,74 @@ __device__ Real quotient(Real sum, Real divisor, Real inverse) {
   return isfinite(rough) ? fma(fma(-rough, divisor, sum), inverse, rough) : rough;
 }
 
-struct OutputWindows {
-  Window<int> z, y, x;
-};
+using OutputWindows = WindowsOf<int>;
 
 __device__ inline Long index_of_place(const Geometry& layout, const OutputWindows& w, int place) {
-  const int x = w.x.origin + layout.kernel_x.peel(place) * layout.x.dilation;
-  const int y = w.y.origin + layout.kernel_y.peel(place) * layout.y.dilation;
+  const int x = w.x.origin + layout.x.by_taps.peel(place) * layout.x.dilation;
+  const int y = w.y.origin + layout.y.by_taps.peel(place) * layout.y.dilation;
   const int z = w.z.origin + place * layout.z.dilation;
   const bool is_empty =
       w.z.real.begin >= w.z.real.end || w.y.real.begin >= w.y.real.end || w.x.real.begin >= w.x.real.end;
   return is_empty ? -1 : (z * layout.y.length + y) * layout.x.length + x;
 }
 
-template <class Element, class L>
+// Out of line, as a general power is long.
+template <class Real>
+__device__ __noinline__ Real any_power(Real base, Real exponent) {
+  return power(base, exponent);
+}
+
+template <class Real, int V>
+__device__ Pack<Real, V> powers_of(Pack<Real, V> bases, Real exponent) {
+  const auto raise_all = [&](auto raise) {
+#pragma unroll
+    for (int v = 0; v < V; ++v) bases[v] = raise(bases[v]);
+  };
+  if (exponent == 2) {
+    raise_all([](Real base) { return power<Real>(base, 2); });
+  } else if (exponent == 3) {
+    raise_all([](Real base) { return power<Real>(base, 3); });
+  } else if (exponent != 1) {
+    raise_all([&](Real base) { return any_power(base, exponent); });
+  }
+  return bases;
+}
+
+template <class Real>
+__device__ __noinline__ Real any_lp_factor(const Geometry& geometry, Real total, Real gradient) {
+  return lp_factor(&geometry, total, gradient);
+}
+
+// An Lp pass writes the norms; or, if it is given their gradients, the factors of powers.cu, which are wide.
+template <class T, class L, class Layout>
+__device__ void finish_lp(const Layout& layout, const Buffers<T>& buffers, const L& lanes, const OutputWindows& w, int z,
+                          int y, int x, Pack<Wide<T>, L::kCount> sums) {
+  using Real = Wide<T>;
+#pragma unroll
+  for (int v = 0; v < L::kCount; ++v) sums[v] = lp_total(&layout, sums[v], w);
+  if (buffers.extra == nullptr) {
+    const auto norms = cuda::narrow_pack<T>(powers_of(sums, 1 / as_wide(layout.norm, Real(0))));
+    return LanePointers<T, L>(buffers.result, layout.output, lanes)
+        .store(layout.output.at(z, y, x), norms, layout.packed_output, layout.output.c);
+  }
+  Pack<T, L::kCount> gradients;
+#pragma unroll
+  for (int v = 0; v < L::kCount; ++v)
+    gradients[v] = layout.extra.channel(buffers.extra, lanes.image, lanes.channel(v))[layout.extra.at(z, y, x)];
+#pragma unroll
+  for (int v = 0; v < L::kCount; ++v) sums[v] = any_lp_factor(layout, sums[v], widen(gradients[v]));
+  LanePointers<Real, L>(reinterpret_cast<Real*>(buffers.result), layout.output, lanes)
+      .store(layout.output.at(z, y, x), sums, layout.packed_output, layout.output.c);
+}
+
+// Of the taps, or for Lp pooling of their powers.
+template <class Element, class L, bool kRaises = false>
 struct Sum {
   using T = Element;
   using Untracked = Sum;
   static constexpr int V = L::kCount;
   static constexpr bool kIsMax = false;
+  static constexpr bool kIsLp = kRaises;
   static constexpr bool kHasPlaces = false;
   Pack<Wide<T>, V> sum;
 
@@ -52,6 +103,9 @@ struct Sum {
     return {input.template load_as<Wide<T>>(offset)};
   }
   __device__ static Sum placed(const Sum& value, int /*place*/) { return value; }
+  __device__ Sum term(const Geometry& geometry) const {
+    return kIsLp ? Sum{powers_of(sum, as_wide(geometry.norm, sum[0]))} : *this;
+  }
   __device__ void merge(const Sum& later, int /*shift*/ = 0) { cuda::add_to(sum, later.sum); }
   __device__ void shift_places(int /*shift*/) {}
   __device__ Wide<T> value(int v) const { return sum[v]; }
@@ -65,6 +119,7 @@ struct Sum {
   template <class Layout>
   __device__ void finish(const Layout& layout, const Buffers<T>& buffers, const L& lanes, const OutputWindows& w, int z,
                          int y, int x) {
+    if constexpr (kIsLp) return finish_lp(layout, buffers, lanes, w, z, y, x, sum);
     const auto divisor = divisor_of<Wide<T>>(layout.divisor, w.z, w.y, w.x);
     if constexpr (sizeof(T) == 2) {
       scale(reciprocal(divisor));  // Its error is lost in the rounding to 16 bits.
@@ -91,6 +146,7 @@ struct Largest : Places<kTracks ? L::kCount / (sizeof(Element) == 2 ? 2 : 1) : 0
   using Untracked = Largest<T, L, false>;
   static constexpr int V = L::kCount;
   static constexpr bool kIsMax = true;
+  static constexpr bool kIsLp = false;
   static constexpr bool kHasPlaces = kTracks;
   static constexpr bool kPaired = sizeof(T) == 2;
   static constexpr int kRegisters = kPaired ? V / 2 : V;
@@ -117,6 +173,8 @@ struct Largest : Places<kTracks ? L::kCount / (sizeof(Element) == 2 ? 2 : 1) : 0
   __device__ static Largest read(const LanePointers<const T, L>& input, int offset, int place) {
     return placed({{}, bit_cast<Values>(input.load(offset))}, place);
   }
+
+  __device__ Largest term(const Geometry& /*geometry*/) const { return *this; }
 
   // takes_over, for two lanes at once: all ones in each half that is greater or NaN.
   __device__ static unsigned takeover_mask(unsigned later, unsigned earlier) {

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kTileThreads)
   const int width = min(tiles.width, p.x.outputs - tile.left);
   const int real_slices = min(slices, layout.groups.divisor - tile.first_group);
   const auto windows_at = [&](int y, int x) {
-    return OutputWindows{{tile.z, {0, 1}, 1}, sliding_window(layout.y, y), sliding_window(layout.x, x)};
+    return OutputWindows{{tile.z, {0, 1}, 1}, sliding_window(undilated(layout.y), y), sliding_window(undilated(layout.x), x)};
   };
 
   // Items outside the tensor read its last element instead, so that no branch holds the loads apart.
@@ -104,14 +104,14 @@ template <class Reducer, class L>
 Passes plan_passes(const Problem& problem, const Layout& layout, Reducer*, L*) {
   Passes p{};
   p.is_gradient = problem.writes_input_side();
-  p.y = p.is_gradient ? mirrored(layout.y) : layout.y;
-  p.x = p.is_gradient ? mirrored(layout.x) : layout.x;
+  p.y = p.is_gradient ? mirrored(layout.y) : Axis<int>{layout.y};
+  p.x = p.is_gradient ? mirrored(layout.x) : Axis<int>{layout.x};
   const auto bytes = [](const Tiles& t) -> Long {
     return slice_pitch(t.rows, t.columns) * sizeof(typename Reducer::Untracked) +
            slice_pitch(t.rows, t.width) * sizeof(Reducer);
   };
   // Two vectors fill a sector. A single row needs several slices for its threads to walk.
-  const int least_slices = layout.channels_first ? 2 : p.y.length == 1 ? 4 : 1;
+  const int least_slices = layout.channels_inner ? 2 : p.y.length == 1 ? 4 : 1;
   p.tiles =
       cut_tiles(layout, {p.y.outputs, p.x.outputs}, {p.y.length, p.x.length}, least_slices, cuda::kSharedBytes, bytes);
   const Tiles& t = p.tiles;

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kTileThreads)
       }
 #pragma unroll
       for (int r = 0; r < kLoadsInFlight; ++r) {
-        const int column_tap = layout.kernel_x.peel(place[r]);
+        const int column_tap = layout.x.by_taps.peel(place[r]);
         const int y = first_row + row + r - layout.y.before + place[r] - tile.top;
         if (row + r >= rows || unsigned(y) >= unsigned(height)) continue;
         const int at = item.slice * m.moved_slice_pitch + y * m.moved_pitch + item.column;
@@ -105,7 +105,7 @@ Long slice_bytes(const Tiles& t) {
 
 Tiles tiles_for(const Layout& layout) {
   // Enough slices that the lines of a tile occupy the block.
-  const int least_slices = layout.y.length == 1 ? 64 : layout.channels_first ? 8 : 4;
+  const int least_slices = layout.y.length == 1 ? 64 : layout.channels_inner ? 8 : 4;
   return cut_tiles(layout, {layout.y.length, layout.x.length}, {layout.y.outputs, layout.x.outputs}, least_slices,
                    cuda::kSharedBytes * 3 / 4, slice_bytes);
 }

@@ -4,36 +4,12 @@
 #include "pool/cuda/staged.cuh"
 
 namespace millpond::pool {
-namespace {
-
-bool is_contiguous(Five shape, Five strides) {
-  const Dims dims{shape.n, shape.c, shape.z, shape.y, shape.x};
-  const Dims given{strides.n, strides.c, strides.z, strides.y, strides.x};
-  const Dims wanted = contiguous_strides(dims);
-  for (int axis = 0; axis < dims.size(); ++axis) {
-    if (dims[axis] > 1 && given[axis] != wanted[axis]) return false;
-  }
-  return true;
-}
-
-// The largest count up to `limit` that fits, or 0; then lowered as far as it can be without needing more pieces.
-template <class Fits>
-int even_share(int limit, Fits fits) {
-  int low = 0;
-  for (int high = lesser(limit, 1 << 12); low < high;) {
-    const int middle = (low + high + 1) / 2;
-    fits(middle) ? low = middle : high = middle - 1;
-  }
-  return low > 0 ? ceil_div(limit, ceil_div(limit, low)) : 0;
-}
-
-}  // namespace
 
 Staging plan_staging(const Problem& problem, int lanes, SiteShape site, Slots slots) {
   const Params& p = problem.params;
-  if (p.recorded == kIndices || p.placement == kFractional || !is_contiguous(problem.input_shape(), p.input) ||
-      !is_contiguous(problem.output_shape(), p.output) ||
-      (p.recorded == kPlaces && !is_contiguous(problem.output_shape(), p.positions))) {
+  if (p.recorded == kIndices || p.placement == kFractional || !is_dense(problem.input_shape(), p.input, false) ||
+      !is_dense(problem.output_shape(), p.output, false) ||
+      (p.recorded == kPlaces && !is_dense(problem.output_shape(), p.positions, false))) {
     return {};
   }
   Staging s{geometry_of(problem)};
@@ -41,8 +17,6 @@ Staging plan_staging(const Problem& problem, int lanes, SiteShape site, Slots sl
   // A single row is staged as a column, which can be cut anywhere.
   if (p.rank == 1 || (g.y.length == 1 && g.y.outputs == 1 && g.y.taps == 1)) {
     std::swap(g.y, g.x);
-    std::swap(g.kernel_y, g.kernel_x);
-    std::swap(g.dilation_y, g.dilation_x);
   }
   const bool backward = problem.writes_input_side();
   const auto written = [&](Axis<int> axis) -> Long { return backward ? axis.length : axis.outputs; };

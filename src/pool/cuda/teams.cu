@@ -6,6 +6,7 @@
 #include "core/workspace.h"
 #include "pool/cuda/kernels.cuh"
 #include "pool/cuda/reducers.cuh"
+#include "runtime/cuda/peers.cuh"
 
 namespace millpond::pool {
 namespace {
@@ -38,19 +39,32 @@ struct Share {
       value += other.value;
     }
   }
+
+  template <bool kIsMax>
+  __device__ void take_from_lane(int distance) {
+    take<kIsMax>({__shfl_xor_sync(cuda::kAllLanes, value, distance),
+                  kIsMax ? __shfl_xor_sync(cuda::kAllLanes, place, distance) : 0});
+  }
 };
 
-__device__ OutputWindows windows_of(const Layout& layout, const Site& site) {
-  return {window_at(layout.placement, layout.z, site.z), window_at(layout.placement, layout.y, site.y),
-          window_at(layout.placement, layout.x, site.x)};
-}
+struct OneLane {
+  static constexpr bool kAdjacent = false;
+  static constexpr bool kStaged = false;
+  static constexpr int kCount = 1;
+  int image, number;
 
-template <class T, bool kIsMax>
+  __device__ bool is_real(int /*v*/) const { return true; }
+  __device__ int channel(int /*v*/) const { return number; }
+};
+
+template <class T, bool kIsMax, bool kIsLp>
 __device__ void finish_lane(const Layout& layout, const Buffers<T>& buffers, const Site& site, int lane,
                             Share<Wide<T>> all) {
   const int channel = site.group * layout.group_step + lane * layout.lane_step;
   if (channel >= layout.channels) return;
   const OutputWindows w = windows_of(layout, site);
+  if constexpr (kIsLp)
+    return finish_lp(layout, buffers, OneLane{site.image, channel}, w, site.z, site.y, site.x, {{all.value}});
   const auto element = [&](auto* data, const Strides& strides) -> auto& {
     return strides.channel(data, site.image, channel)[strides.at(site.z, site.y, site.x)];
   };
@@ -62,8 +76,8 @@ __device__ void finish_lane(const Layout& layout, const Buffers<T>& buffers, con
 
 // The offset of a tap from the start of its channel, or -1 if it is on padding.
 __device__ int offset_of_tap(const Layout& layout, const OutputWindows& w, int tap) {
-  const int x = layout.kernel_x.peel(tap);
-  const int y = layout.kernel_y.peel(tap);
+  const int x = layout.x.by_taps.peel(tap);
+  const int y = layout.y.by_taps.peel(tap);
   const auto is_real = [](const Window<int>& window, int t) { return t >= window.real.begin && t < window.real.end; };
   if (!is_real(w.x, x) || !is_real(w.y, y) || !is_real(w.z, tap)) return -1;
   return layout.input.at(w.z.origin + tap * layout.z.dilation, w.y.origin + y * layout.y.dilation,
@@ -84,8 +98,8 @@ __global__ void __launch_bounds__(kTeamBlock)
   const int part = blockIdx.x % teams.parts;
   const int first_team = blockIdx.x / teams.parts * per_block;
   // Neighbouring threads must read neighbouring addresses: other channels if those are adjacent, or else other taps.
-  const int team = layout.channels_first ? threadIdx.x & (per_block - 1) : threadIdx.x >> teams.size_bits;
-  const int member = layout.channels_first ? threadIdx.x / per_block : threadIdx.x & (size - 1);
+  const int team = layout.channels_inner ? threadIdx.x & (per_block - 1) : threadIdx.x >> teams.size_bits;
+  const int member = layout.channels_inner ? threadIdx.x / per_block : threadIdx.x & (size - 1);
 
   Share<Wide<T>> lanes[V];
   {
@@ -113,7 +127,7 @@ __global__ void __launch_bounds__(kTeamBlock)
       for (int t = 0; t < kLoadsInFlight; ++t) {
         if (offsets[t] < 0) continue;
         if (Reducer::kIsMax && !has_taps) mine = taps[t];
-        mine.merge(taps[t]);
+        mine.merge(taps[t].term(layout));
         has_taps = true;
       }
     }
@@ -126,15 +140,11 @@ __global__ void __launch_bounds__(kTeamBlock)
   }
 
   // Members within a warp combine as a tree. The first of them passes the result on to the team's other warps.
-  const int member_step = layout.channels_first ? per_block : 1;
+  const int member_step = layout.channels_inner ? per_block : 1;
   const int in_warp = clamped(cuda::kWarp / member_step, 1, size);
   for (int distance = member_step; distance < member_step * in_warp; distance *= 2) {
 #pragma unroll
-    for (int v = 0; v < kOutputs; ++v) {
-      const Share<Wide<T>> other = {__shfl_xor_sync(cuda::kAllLanes, lanes[v].value, distance),
-                                    Reducer::kIsMax ? __shfl_xor_sync(cuda::kAllLanes, lanes[v].place, distance) : 0};
-      lanes[v].template take<Reducer::kIsMax>(other);
-    }
+    for (int v = 0; v < kOutputs; ++v) lanes[v].template take_from_lane<Reducer::kIsMax>(distance);
   }
   if ((member & (in_warp - 1)) == 0) {
 #pragma unroll
@@ -152,20 +162,22 @@ __global__ void __launch_bounds__(kTeamBlock)
     if (teams.parts > 1) {
       parts[(static_cast<Long>(number) * kOutputs + lane) * teams.parts + part] = all;
     } else {
-      finish_lane<T, Reducer::kIsMax>(layout, buffers, Site(layout, sites, number), lane, all);
+      finish_lane<T, Reducer::kIsMax, Reducer::kIsLp>(layout, buffers, Site(layout, sites, number), lane, all);
     }
   }
 }
 
-template <class T, bool kIsMax>
+// A warp joins the parts of one output.
+template <class T, bool kIsMax, bool kIsLp>
 __global__ void join_parts(const __grid_constant__ Layout layout, const Sites sites, const Teams teams, int lanes,
                            const Buffers<T> buffers, const Share<Wide<T>>* parts) {
-  const Long item = cuda::global_thread();
-  if (item >= static_cast<Long>(teams.count) * lanes) return;
-  Share<Wide<T>> all = parts[item * teams.parts];
-#pragma unroll 8
-  for (int part = 1; part < teams.parts; ++part) all.template take<kIsMax>(parts[item * teams.parts + part]);
-  finish_lane<T, kIsMax>(layout, buffers, Site(layout, sites, item / lanes), item % lanes, all);
+  Share<Wide<T>> all = {kIsMax ? -infinity() : 0, kNoPlace};
+#pragma unroll 4
+  for (int part = threadIdx.x; part < teams.parts; part += cuda::kWarp)
+    all.template take<kIsMax>(parts[Long{blockIdx.x} * teams.parts + part]);
+  for (int distance = 1; distance < cuda::kWarp; distance *= 2) all.template take_from_lane<kIsMax>(distance);
+  if (threadIdx.x == 0)
+    finish_lane<T, kIsMax, kIsLp>(layout, buffers, Site(layout, sites, blockIdx.x / lanes), blockIdx.x % lanes, all);
 }
 
 int even_step(const Layout& layout) {
@@ -184,13 +196,13 @@ int even_step(const Layout& layout) {
 Teams form_teams(const Layout& layout, int count, int taps, int step) {
   constexpr int kMostTurns = 512;
   // Interleaved channels need a line's worth of neighbouring teams.
-  const int most_bits = layout.channels_first ? 5 : 8;
+  const int most_bits = layout.channels_inner ? 8 - lesser(cuda::bits_for(layout.groups.divisor), 3) : 8;
   Teams teams{2, 1, taps, 0, count, step};
   const auto threads = [&] { return (Long{count} << teams.size_bits) * teams.parts; };
   const auto turns = [&] { return taps / teams.parts >> teams.size_bits; };
   const auto should_grow = [&] {
     if (threads() < 2 * cuda::kBusyThreads) return turns() >= 4;
-    const bool is_short_run = step > 1 && !layout.channels_first && teams.size_bits < 4 && turns() <= 64;
+    const bool is_short_run = step > 1 && !layout.channels_inner && teams.size_bits < 4 && turns() <= 64;
     return turns() >= (is_short_run ? 16 : 128);
   };
   while (teams.size_bits < most_bits && should_grow()) ++teams.size_bits;
@@ -200,31 +212,50 @@ Teams form_teams(const Layout& layout, int count, int taps, int step) {
 }
 
 template <class Reducer, class L, bool kRuns>
-void launch(const Context& context, const Problem& problem) {
+struct Launch {
   using T = typename Reducer::T;
-  constexpr int kOutputs = kRuns ? 1 : L::kCount;
-  const Layout layout = layout_of(problem, kOutputs, L::kAdjacent && !kRuns);
-  const Sites sites(layout, layout.z.outputs, layout.y.outputs, layout.x.outputs);
-  const Teams teams =
-      form_teams(layout, sites.count, static_cast<int>(kernel_volume(problem) / (kRuns ? L::kCount : 1)),
-                 kRuns ? L::kCount : even_step(layout));
-  const Buffers<T> buffers(problem);
-  const Long outputs = Long{teams.count} * kOutputs;
+  static constexpr int kOutputs = kRuns ? 1 : L::kCount;
+  Layout layout;
+  Sites sites;
+  Teams teams;
   Share<Wide<T>>* parts = nullptr;
-  carve_workspace(context, [&](Carver& carver) {
-    parts = carver.take<Share<Wide<T>>>(teams.parts > 1 ? outputs * teams.parts : 0);
-  });
-  const Long blocks = ceil_div<Long>(teams.count, kTeamBlock >> teams.size_bits) * teams.parts;
-  cuda::launch(context, teams_forward<Reducer, L, kRuns>, {blocks, kTeamBlock}, layout, sites, teams, buffers, parts);
-  if (teams.parts == 1) return;
-  cuda::launch(context, join_parts<T, Reducer::kIsMax>, cuda::grid_for(outputs, cuda::kWarp), layout, sites, teams,
-               kOutputs, buffers, parts);
+
+  explicit Launch(const Problem& problem)
+      : layout(layout_of(problem, kOutputs, L::kAdjacent && !kRuns)),
+        sites(layout, layout.z.outputs, layout.y.outputs, layout.x.outputs),
+        teams(form_teams(layout, sites.count, static_cast<int>(kernel_volume(problem) / (kRuns ? L::kCount : 1)),
+                         kRuns ? L::kCount : even_step(layout))) {}
+
+  void carve(Carver& carver) {
+    parts = carver.take<Share<Wide<T>>>(teams.parts > 1 ? Long{teams.count} * kOutputs * teams.parts : 0);
+  }
+
+  void run(const Context& context, const Buffers<T>& buffers) {
+    carve_workspace(context, [&](Carver& carver) { carve(carver); });
+    const Long blocks = ceil_div<Long>(teams.count, kTeamBlock >> teams.size_bits) * teams.parts;
+    cuda::launch(context, teams_forward<Reducer, L, kRuns>, {blocks, kTeamBlock}, layout, sites, teams, buffers, parts);
+    if (teams.parts == 1) return;
+    cuda::launch(context, join_parts<T, Reducer::kIsMax, Reducer::kIsLp>, {Long{teams.count} * kOutputs, cuda::kWarp},
+                 layout, sites, teams, kOutputs, buffers, parts);
+  }
+};
+
+template <class T, class L, bool kRuns, class Visit>
+void with_operation(const Problem& problem, Visit&& visit) {
+  if (problem.operation == Operation::kMax) return visit(Launch<Largest<T, L, true>, L, kRuns>(problem));
+  if (problem.operation == Operation::kLp) return visit(Launch<Sum<T, L, true>, L, kRuns>(problem));
+  visit(Launch<Sum<T, L>, L, kRuns>(problem));
 }
 
-template <class T, class L, bool kRuns>
-void launch_for_operation(const Context& context, const Problem& problem) {
-  if (problem.operation == Operation::kMax) return launch<Largest<T, L, true>, L, kRuns>(context, problem);
-  launch<Sum<T, L>, L, kRuns>(context, problem);
+template <class Visit>
+void with_launch(const Problem& problem, Visit&& visit) {
+  with_float_type(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (windows_are_runs(problem)) return with_operation<T, Lanes<T, true>, true>(problem, visit);
+    with_lanes<T>(problem, [&](auto* lanes) {
+      with_operation<T, std::remove_pointer_t<decltype(lanes)>, false>(problem, visit);
+    });
+  });
 }
 
 }  // namespace
@@ -234,14 +265,24 @@ bool teams_applies(const Problem& problem) {
   return kernel_volume(problem) <= lesser(8 * input_plane(&problem.params) + 1024, kMaxInt / 4);
 }
 
+// A thread to a window either leaves the GPU idle, or has neighbouring threads read far apart.
+bool windows_need_teams(const Problem& problem) {
+  const Params& p = problem.params;
+  const Long volume = kernel_volume(problem);
+  const bool planar = p.channels == 1 || p.input.c > p.input.x;
+  const Long threads = problem.outputs() / (planar ? 4 : 8);
+  return volume > 1024 ||
+         (volume >= 32 && (threads < cuda::kBusyThreads / 2 || (planar && p.x.length >= 9 * p.x.outputs)));
+}
+
+std::size_t teams_scratch_bytes(const Problem& problem) {
+  Carver measure;
+  with_launch(problem, [&](auto launch) { launch.carve(measure); });
+  return measure.used();
+}
+
 void run_teams(const Context& context, const Problem& problem) {
-  with_float_type(problem.dtype, [&](auto element) {
-    using T = decltype(element);
-    if (windows_are_runs(problem)) return launch_for_operation<T, Lanes<T, true>, true>(context, problem);
-    with_lanes<T>(problem, [&](auto* lanes) {
-      launch_for_operation<T, std::remove_pointer_t<decltype(lanes)>, false>(context, problem);
-    });
-  });
+  with_launch(problem, [&](auto launch) { launch.run(context, Buffers<typename decltype(launch)::T>(problem)); });
 }
 
 }  // namespace millpond::pool

@@ -55,11 +55,11 @@ struct Tile {
 
   __device__ Tile(const Layout& layout, const Tiles& tiles) {
     int number = blockIdx.x;
-    if (layout.channels_first) first_group = tiles.slabs.peel(number) * tiles.slices.divisor;
+    if (layout.channels_inner) first_group = tiles.slabs.peel(number) * tiles.slices.divisor;
     left = tiles.across.peel(number) * tiles.width;
     top = tiles.down.peel(number) * tiles.height;
     z = tiles.depths.peel(number);
-    if (!layout.channels_first) first_group = tiles.slabs.peel(number) * tiles.slices.divisor;
+    if (!layout.channels_inner) first_group = tiles.slabs.peel(number) * tiles.slices.divisor;
     image = number;
   }
 };
@@ -70,10 +70,10 @@ struct TileItem {
 
   __device__ TileItem(const Layout& layout, const Tiles& tiles, const Divider& rows, const Divider& columns,
                       int number) {
-    if (layout.channels_first) slice = tiles.slices.peel(number);
+    if (layout.channels_inner) slice = tiles.slices.peel(number);
     column = columns.peel(number);
     row = rows.peel(number);
-    if (!layout.channels_first) slice = number;
+    if (!layout.channels_inner) slice = number;
   }
 };
 

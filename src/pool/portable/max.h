@@ -7,15 +7,15 @@
 namespace millpond {
 namespace pool {
 
-template <class T, class Samples, class P>
-MP_FN Windows drawn_windows(Samples samples, P p, Five output) {
-  const Long first = output.n * p->extra.n + output.c * p->extra.c;
-  const Long step = p->extra.x;
+// A channel's sample for each pooled axis.
+template <class T, class Samples, class P, class Int>
+MP_FN FiveOf<Wide<T>> samples_of(Samples samples, P p, FiveOf<Int> channel) {
+  const Int first = channel.n * p->extra.n + channel.c * p->extra.c;
+  const Int step = p->extra.x;
   const T z = samples[first];
   const T y = samples[first + step];
   const T x = samples[first + (p->rank == 3 ? 2 * step : 0)];
-  return {fractional_window(p->z, output.z, widen(z)), fractional_window(p->y, output.y, widen(y)),
-          fractional_window(p->x, output.x, widen(x))};
+  return {0, 0, widen(z), widen(y), widen(x)};
 }
 
 template <class T, class In, class Out, class Places, class Indices, class P, class Int>
@@ -49,18 +49,19 @@ MP_FN void write_max(In input, Out output, Places places, Indices indices, P p, 
 }
 
 template <class T, class In, class Out, class Places, class Indices, class P, class Int>
-MP_FN void write_placed_max(In input, Out output, Places places, Indices indices, P p, Int id) {
+MP_FN void write_placed_max(In input, In samples, Out output, Places places, Indices indices, P p, Int id) {
   const FiveOf<Int> at = output_at(p, id);
-  write_max<T>(input, output, places, indices, p, at, windows_at(p, at));
+  if (!Scalar<T>::kIsFloat || p->placement != kFractional)
+    return write_max<T>(input, output, places, indices, p, at, windows_at(p, at));
+  const FiveOf<Wide<T>> drawn = samples_of<T>(samples, p, at);
+  const WindowsOf<Int> w = {fractional_window<Int>(p->z, at.z, drawn.z), fractional_window<Int>(p->y, at.y, drawn.y),
+                            fractional_window<Int>(p->x, at.x, drawn.x)};
+  write_max<T>(input, output, places, indices, p, at, w);
 }
 
 template <class T, class In, class Out, class Places, class Indices, class P>
 MP_FN void max_pool_forward(In input, In samples, Out output, Places places, Indices indices, P p, Long id) {
-  if (Scalar<T>::kIsFloat && p->placement == kFractional) {
-    const Five at = output_at(p, id);
-    return write_max<T>(input, output, places, indices, p, at, drawn_windows<T>(samples, p, at));
-  }
-  MP_WITH_INDEXING(write_placed_max, input, output, places, indices)
+  MP_WITH_INDEXING(write_placed_max, input, samples, output, places, indices)
 }
 
 // Sums, in row-major order, the gradients of the windows that chose this input.

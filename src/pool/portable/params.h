@@ -54,7 +54,7 @@ MP_FN ParamsOf<int> narrowed(P p, bool is_plain) {
                         narrowed(p->input),
                         narrowed(p->output),
                         narrowed(p->positions),
-                        {0, 0, 0, 0, 0},
+                        narrowed(p->extra),
                         p->divisor,
                         p->norm,
                         p->placement,

@@ -14,6 +14,8 @@ template <class Real>
 MP_FN Real power(Real base, Real exponent) {
   if (exponent == 1) return base;
   if (exponent == 2) return base * base;
+  if (exponent == 3) return base * base * base;
+  if (exponent == Real(-0.5f) && base > 0) return 1 / sqrt(base);
   return exponent == Real(0.5f) ? sqrt(base) : pow(base, exponent);
 }
 MP_FN Long power(Long base, Long /*exponent*/) { return base; }
@@ -101,28 +103,36 @@ MP_FN Real kernel_volume(P p) {
 }
 
 // The norm to the power of its order: the sum, scaled up if the window hangs over the end.
+template <class Real, class P, class Int>
+MP_FN Real lp_total(P p, Real sum, WindowsOf<Int> w) {
+  return sum * average(kernel_volume<Real>(p), p->divisor, w);
+}
+
 template <class T, class In, class P>
-MP_FN Wide<T> lp_total(In input, Five strides, P p, Five output) {
+MP_FN Wide<T> lp_total_at(In input, Five strides, P p, Five output) {
   const Windows w = windows_at(p, output);
-  const Wide<T> sum = sum_of_powers<T>(input, strides, p, output, w, as_wide(p->norm, Wide<T>(0)));
-  return sum * average(kernel_volume<Wide<T>>(p), p->divisor, w);
+  return lp_total(p, sum_of_powers<T>(input, strides, p, output, w, as_wide(p->norm, Wide<T>(0))), w);
+}
+
+// The part of the gradient that a window's elements share. It starts from the total, as the output is rounded.
+template <class Real, class P>
+MP_FN Real lp_factor(P p, Real total, Real gradient) {
+  const Real slope = total == 0 ? Real(0) : power(total, 1 / as_wide(p->norm, total) - 1);
+  return gradient * slope * kernel_volume<Real>(p);
 }
 
 template <class T, class In, class Out, class P>
 MP_FN void lp_pool_forward(In input, Out output, P p, Long id) {
   const Five at = output_at(p, id);
   const Wide<T> norm = as_wide(p->norm, Wide<T>(0));
-  output[offset_of(at, p->output)] = narrow<T>(power(lp_total<T>(input, p->input, p, at), 1 / norm));
+  output[offset_of(at, p->output)] = narrow<T>(power(lp_total_at<T>(input, p->input, p, at), 1 / norm));
 }
 
-// The part of the gradient that a window's elements share. It starts from the input, as the output is rounded.
 template <class T, class In, class Out, class P>
 MP_FN void lp_pool_factors(In grad_output, In input, Out factors, P p, Long id) {
   const Five at = output_at(p, id);
-  const Wide<T> total = lp_total<T>(input, p->extra, p, at);
-  const Wide<T> slope = total == 0 ? Wide<T>(0) : pow(total, 1 / as_wide(p->norm, total) - 1);
   const T gradient = grad_output[offset_of(at, p->output)];
-  factors[offset_of(at, p->positions)] = widen(gradient) * slope * kernel_volume<Wide<T>>(p);
+  factors[offset_of(at, p->positions)] = lp_factor(p, lp_total_at<T>(input, p->extra, p, at), widen(gradient));
 }
 
 template <class T, class Factors, class In, class Out, class P>

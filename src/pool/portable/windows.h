@@ -22,6 +22,25 @@ MP_FN Axis<int> narrowed(Axis<Long> axis) {
           int(axis.dilation), int(axis.before),  int(axis.after)};
 }
 
+// The divisions by an axis's sizes, of numbers that are not negative. The functions below take any type of axis, `A`,
+// so that a back end can overload these for one that divides sooner.
+template <class Int>
+MP_FN Int per_output(Axis<Int> axis, Int number) {
+  return number / axis.outputs;
+}
+template <class Int>
+MP_FN Int per_input(Axis<Int> axis, Int number) {
+  return number / axis.length;
+}
+template <class Int>
+MP_FN Int dilations_in(Axis<Int> axis, Int distance) {
+  return axis.dilation == 1 ? distance : distance / axis.dilation;
+}
+template <class Int>
+MP_FN Int strides_in(Axis<Int> axis, Int distance) {
+  return axis.stride <= 2 ? distance >> (axis.stride - 1) : distance / axis.stride;
+}
+
 // A window's taps are `origin + t * dilation`. Those with t in `real` fall on the input, and `padded` of them fall on
 // the input or its padding.
 template <class Int>
@@ -32,25 +51,25 @@ struct Window {
 };
 
 // How many taps lie less than `distance` past the origin.
-template <class Int>
-MP_FN Int taps_within(Axis<Int> axis, Int distance) {
+template <class Int, class A>
+MP_FN Int taps_within(A axis, Int distance) {
   if (distance <= 0) return 0;
-  return lesser(axis.taps, axis.dilation == 1 ? distance : ceil_div(distance, axis.dilation));
+  return lesser(axis.taps, dilations_in(axis, distance + axis.dilation - 1));
 }
 
-template <class Int>
-MP_FN Window<Int> sliding_window(Axis<Int> axis, Int output) {
+template <class Int, class A>
+MP_FN Window<Int> sliding_window(A axis, Int output) {
   const Int origin = output * axis.stride - axis.before;
   return {origin,
           {taps_within(axis, -origin), taps_within(axis, axis.length - origin)},
           taps_within(axis, axis.length + axis.after - origin)};
 }
 
-template <class Int>
-MP_FN Window<Int> window_at(int placement, Axis<Int> axis, Int output) {
+template <class Int, class A>
+MP_FN Window<Int> window_at(int placement, A axis, Int output) {
   if (placement == kSliding) return sliding_window(axis, output);
-  const Int origin = output * axis.length / axis.outputs;
-  const Int taps = ceil_div((output + 1) * axis.length, axis.outputs) - origin;
+  const Int origin = per_output(axis, output * axis.length);
+  const Int taps = per_output(axis, (output + 1) * axis.length + axis.outputs - 1) - origin;
   return {origin, {0, taps}, taps};
 }
 
@@ -58,28 +77,22 @@ MP_FN Window<Int> window_at(int placement, Axis<Int> axis, Int output) {
 // one more; beyond that it is held, so that the backward pass can find it without the sample.
 enum { kEarliestShift = -1, kLatestShift = 2 };
 
-template <class Real>
-MP_FN Window<Long> fractional_window(Axis<Long> axis, Long output, Real sample) {
-  const Long last = axis.length - axis.taps;
+template <class Int, class Real>
+MP_FN Window<Int> fractional_window(Axis<Int> axis, Int output, Real sample) {
+  const Int last = axis.length - axis.taps;
   if (output == axis.outputs - 1) return {last, {0, axis.taps}, axis.taps};
   const Real step = static_cast<Real>(last) / static_cast<Real>(axis.outputs - 1);
   const Real u = sample > 0 ? lesser(sample, Real(1)) : Real(0);
-  const Long drawn = static_cast<Long>((static_cast<Real>(output) + u) * step) - static_cast<Long>(u * step);
-  const Long even = output * last / (axis.outputs - 1);
-  const Long origin = clamped<Long>(clamped<Long>(drawn, even + kEarliestShift, even + kLatestShift), 0, last);
+  const Int drawn = static_cast<Int>((static_cast<Real>(output) + u) * step) - static_cast<Int>(u * step);
+  const Int even = output * last / (axis.outputs - 1);
+  const Int origin = clamped<Int>(clamped<Int>(drawn, even + kEarliestShift, even + kLatestShift), 0, last);
   return {origin, {0, axis.taps}, axis.taps};
 }
 
-// For a distance that is not negative. Most strides are 1 or 2, and need no division.
-template <class Int>
-MP_FN Int strides_in(Axis<Int> axis, Int distance) {
-  return axis.stride <= 2 ? distance >> (axis.stride - 1) : distance / axis.stride;
-}
-
 // The outputs whose windows may hold input `x`. It is exact but for dilated and fractional windows.
-template <class Int>
-MP_FN Range<Int> outputs_near(int placement, Axis<Int> axis, Int x) {
-  if (placement == kAdaptive) return {x * axis.outputs / axis.length, ceil_div((x + 1) * axis.outputs, axis.length)};
+template <class Int, class A>
+MP_FN Range<Int> outputs_near(int placement, A axis, Int x) {
+  if (placement == kAdaptive) return {per_input(axis, x * axis.outputs), per_input(axis, (x + 1) * axis.outputs + axis.length - 1)};
   if (placement == kFractional) {
     if (axis.outputs <= 1) return {0, axis.outputs};
     const Int last = axis.length - axis.taps;
@@ -92,12 +105,11 @@ MP_FN Range<Int> outputs_near(int placement, Axis<Int> axis, Int x) {
           lesser<Int>(strides_in(axis, x + axis.before) + 1, axis.outputs)};
 }
 
-// Which tap of a window from outputs_near falls on `x`, or -1.
-template <class Int>
-MP_FN Int tap_on(Axis<Int> axis, Window<Int> window, Int x) {
-  const Int distance = x - window.origin;
-  if (axis.dilation == 1) return distance;
-  return distance % axis.dilation == 0 ? distance / axis.dilation : -1;
+// Which tap of a window falls on `x`, which is not before it; or -1 if a dilated window steps over it.
+template <class Int, class A>
+MP_FN Int tap_on(A axis, Window<Int> window, Int x) {
+  const Int tap = dilations_in(axis, x - window.origin);
+  return tap * axis.dilation == x - window.origin ? tap : -1;
 }
 
 struct Divisor {
