@@ -13,7 +13,8 @@ Five dense_strides(Five shape, bool channels_last) {
 bool is_dense(Five shape, Five strides, bool channels_last) {
   const Five dense = dense_strides(shape, channels_last);
   const auto axes = {&Five::n, &Five::c, &Five::z, &Five::y, &Five::x};
-  return std::all_of(axes.begin(), axes.end(), [&](auto axis) { return shape.*axis <= 1 || strides.*axis == dense.*axis; });
+  return std::all_of(axes.begin(), axes.end(),
+                     [&](auto axis) { return shape.*axis <= 1 || strides.*axis == dense.*axis; });
 }
 
 Indexing indexing_for(const Problem& problem) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/checks.h"
 
@@ -28,8 +29,7 @@ Walk lanes_in_memory_order(const TensorView& self, const ConstTensorView& src, i
 bool update_few_slices(const Context& context, Problem problem, const TensorView& self, const ConstTensorView& src,
                        int dim) {
   Params& p = problem.params;
-  if (context.device != DeviceType::kCpu || 4 * p.entries > p.slots) return false;
-  // The kernels take two axes of lanes. Each place along the others is a run of its own.
+  if (4 * p.entries > p.slots) return false;
   Walk lanes = lanes_in_memory_order(self, src, dim);
   const auto take_last_axis = [&](Long& length, Long& of_self, Long& of_src) {
     length = 1;
@@ -39,7 +39,14 @@ bool update_few_slices(const Context& context, Problem problem, const TensorView
   };
   const Long lane_count = problem.lanes();
   take_last_axis(p.inner, p.self.inner, p.src.inner);
-  take_last_axis(p.outer, p.self.outer, p.src.outer);
+  // A GPU walks the other axes of the lanes itself. A CPU kernel takes one, and runs for each place along the rest.
+  if (context.device != DeviceType::kCpu && lanes.rank > 1) {
+    p.outer_walk = std::exchange(lanes, {});
+    p.outer = lane_count / p.inner;
+    p.self.outer = p.src.outer = 0;
+  } else {
+    take_last_axis(p.outer, p.self.outer, p.src.outer);
+  }
   p.self.row = self.strides[dim];
   p.src.row = src.strides[dim];
   p.out = p.self;

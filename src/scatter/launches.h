@@ -37,6 +37,11 @@ SortJob carve_plan(const Launcher& launcher, const Problem& problem) {
   return sort;
 }
 
+// A record is written for every target. Otherwise, visiting every slot only pays if it replaces a copy of wide rows.
+inline bool skips_empty_slots(const Params& p) {
+  return p.has_record == 0 && p.slots > p.entries && (p.in_place != 0 || p.inner < 32);
+}
+
 // The entries in order of their keys, from the caller's plan or a sort, and how their groups are shared out.
 struct SortedEntries {
   Params params;
@@ -45,12 +50,12 @@ struct SortedEntries {
   const unsigned* order = nullptr;
   unsigned* starts = nullptr;
 
-  SortedEntries(const Problem& problem, int chunk_bits) : params(problem.params) {
+  SortedEntries(const Problem& problem, int chunk_bits, bool by_entries) : params(problem.params) {
     plan_chunks(&params, chunk_bits);
-    // A record is written for every target anyway. Otherwise, visiting every slot only pays if it replaces a copy.
-    const bool wide = params.inner >= 32;
-    params.by_entries = params.has_record == 0 && params.slots > params.entries && (params.in_place != 0 || !wide);
+    params.by_entries = by_entries;
   }
+  SortedEntries(const Problem& problem, int chunk_bits)
+      : SortedEntries(problem, chunk_bits, skips_empty_slots(problem.params)) {}
 
   [[nodiscard]] Long chunk_count() const { return first_chunk_at(&params, params.levels + 1); }
 

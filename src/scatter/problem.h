@@ -25,6 +25,7 @@ struct Problem {
   unsigned* plan = nullptr;  // The sorted keys, then the entries in that order. Written by kPlan alone.
   unsigned* tallies = nullptr;
   void* factors = nullptr;
+  Long record_words = 0;
 
   [[nodiscard]] Role written_role() const { return operation == Operation::kReduce ? kOut : kResult; }
   [[nodiscard]] Long lanes() const { return params.outer * params.inner; }

@@ -58,7 +58,8 @@ void bind_record(Problem& problem, const std::optional<ConstTensorView>& record)
             "this reduction's gradient needs the forward pass's record");
     return;
   }
-  problem.tallies = int32_vector("record", *record, layout.tallies + layout.factors);
+  problem.record_words = layout.tallies + layout.factors;
+  problem.tallies = int32_vector("record", *record, problem.record_words);
   require(reinterpret_cast<std::uintptr_t>(record->data) % 16 == 0, "record must be aligned to 16 bytes");
   problem.factors = layout.factors > 0 ? problem.tallies + layout.tallies : nullptr;
   problem.params.has_record = 1;

@@ -27,7 +27,19 @@ KERNELS = {
     "cpu": ["portable"],
     **{name: ["direct", "strips", "staged", "separable", "runs"] for name in INSTRUCTION_SETS},
     "metal": [""],
-    "cuda": ["portable", "small", "small_staged", "lines", "separable", "axes", "teams", "columns", "columns_staged", "any", "any_staged"],
+    "cuda": [
+        "portable",
+        "small",
+        "small_staged",
+        "lines",
+        "separable",
+        "axes",
+        "teams",
+        "columns",
+        "columns_staged",
+        "slabs",
+        "any",
+    ],
 }
 EVERY_KERNEL = [(device, kernel) for device, kernels in KERNELS.items() for kernel in kernels]
 MAX_BACKWARD_KERNELS = [
@@ -76,6 +88,8 @@ def draw_problem(rng, kernel, device=None):
         return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "small", "undilated"]))
     if kernel == "axes":
         return draw_problem_in_style(rng, kernel, pick(rng, ["undilated", "long", "long"]), vectors=True)
+    if kernel == "slabs":
+        return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "disjoint"]), vectors=True)
     if kernel == "strips":
         return draw_problem_in_style(rng, kernel, pick(rng, ["any", "teams"]))
     if kernel in ("direct", "staged", "winners") or (device, kernel) == ("cpu", "separable"):
@@ -197,7 +211,9 @@ def test_integers_are_exact(target, seeds):
 
 
 @pytest.mark.parametrize(
-    ("target", "kernel"), [("cpu", "portable"), ("cpu", "powers"), ("cuda", "portable"), ("cuda", "teams"), ("cuda", "any"), ("metal", "")], indirect=["target"]
+    ("target", "kernel"),
+    [("cpu", "portable"), ("cpu", "powers"), ("cuda", "portable"), ("cuda", "teams"), ("cuda", "any"), ("metal", "")],
+    indirect=["target"],
 )
 def test_lp_matches_the_oracle(target, kernel, seeds):
     for seed in seeds(40):

@@ -29,8 +29,10 @@ TUNED = {
         "sensitive": UPRIGHT[2:],
         "strided": UPRIGHT,
         "tiles": ("roi_align",),
+        "pixels": ("roi_align",),
         "bins": UPRIGHT[2:],
         "planes": ("roi_pool",),
+        "fixed_point": (*UPRIGHT, "max", "rotated", "3d"),
     },
 }
 VARIANTS = [

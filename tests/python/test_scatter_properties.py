@@ -27,7 +27,7 @@ FLOAT_KERNELS = {
     "cpu": ["portable"],
     **{name: ["sorted", "table"] for name in INSTRUCTION_SETS},
     "metal": [""],
-    "cuda": ["portable", "sorted", "atomics", "fixed_point", "bins", "scan", "spread"],
+    "cuda": ["portable", "sorted", "atomics", "fixed_point", "claims", "bins", "scan", "spread"],
 }
 INTEGER_KERNELS = FLOAT_KERNELS | {"cuda": ["portable", "atomics", "bins"]}
 
@@ -137,8 +137,8 @@ def test_integers_are_exact(target, kernel, seeds):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("slots", [9, 500])
-def test_fixed_point_sums_keep_each_target_s_own_scale(cuda, dtype, slots):
+@pytest.mark.parametrize(("kernel", "slots"), [("fixed_point", 9), ("fixed_point", 500), ("claims", 500)])
+def test_fixed_point_sums_keep_each_target_s_own_scale(cuda, dtype, kernel, slots):
     info = torch.finfo(dtype)
     least = info.smallest_normal * info.eps
     groups = [
@@ -154,11 +154,25 @@ def test_fixed_point_sums_keep_each_target_s_own_scale(cuda, dtype, slots):
     ]
     src = torch.tensor([value for members, _ in groups for value in members], dtype=dtype, device=cuda)
     index = torch.tensor([slot for slot, (members, _) in enumerate(groups) for _ in members], device=cuda)
-    with forcing("fixed_point") as forced:
+    with forcing(kernel) as forced:
         y = millpond.index_add(src.new_full((slots,), -0.0), 0, index, src)
         forced.note()
     assert forced.calls == 1
     assert list(map(repr, y.tolist())) == [repr(float(total)) for _, total in groups] + ["-0.0"] * (slots - len(groups))
+
+
+@pytest.mark.parametrize(("reduce", "kind"), [("sum", "normal"), ("mean", "normal"), ("sum", "special")])
+@pytest.mark.parametrize(("shape", "dim"), [((1_500_000, 3), 0), ((5, 900_001), 1)], ids=["rows", "batches"])
+def test_a_table_larger_than_the_cache(cuda, reduce, kind, shape, dim):
+    rng = np.random.default_rng(0)
+    src_shape = (*shape[:dim], 100_000, *shape[dim + 1 :])
+    index = (rng.random(src_shape if dim else (src_shape[0], 1)) ** 3 * shape[dim]).astype(np.int64)
+    problem = Problem(shape, src_shape, dim, reduce, True, torch.tensor(index, device=cuda).expand(src_shape))
+    base, src = (random_values(rng, each, torch.float32, kind).to(cuda) for each in (shape, src_shape))
+    with forcing("fixed_point") as forced:
+        assert_close(problem(base, src), problem.expected(base, src)[0], 30)
+        forced.note()
+    assert forced.calls == 1
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)

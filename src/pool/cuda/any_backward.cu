@@ -3,23 +3,10 @@
 // Repeatable: it reads each window that meets the column once, in row-major order, and stores each element once.
 // Cost:       grows with the number of windows over an element, not with their size.
 #include "pool/cuda/bodies.cuh"
+#include "pool/cuda/covering.cuh"
 
 namespace millpond::pool {
 namespace {
-
-// Of the outputs near an input, those whose windows hold it. Dilation leaves only every few.
-struct Covering {
-  int begin, end, step;
-};
-
-__device__ Covering covering(int placement, const QuickAxis& axis, int input) {
-  if (!has_extent(axis)) return {0, 1, 1};
-  Range<int> near = outputs_near(placement, axis, input);
-  if (axis.dilation > 1) {
-    while (near.begin < near.end && tap_on(axis, sliding_window(axis, near.begin), input) < 0) ++near.begin;
-  }
-  return {near.begin, near.end, axis.period};
-}
 
 template <class T, class L, Operation kOperation, int R>
 struct AnyBackward : BodyOf<T, L> {
@@ -34,7 +21,8 @@ struct AnyBackward : BodyOf<T, L> {
 
   template <class Layout>
   __device__ static void run(const Layout& layout, const L& lanes, const Site& site, const Buffers<T>& buffers) {
-    const LanePointers<const Gradient, L> gradients(reinterpret_cast<const Gradient*>(buffers.source), layout.output, lanes);
+    const LanePointers<const Gradient, L> gradients(reinterpret_cast<const Gradient*>(buffers.source), layout.output,
+                                                    lanes);
     const bool by_index = kIsMax && layout.recorded == kIndices;
     const int placement = layout.placement;
     const int top = site.y * R;
@@ -122,18 +110,14 @@ struct Select {
   template <class T, class L, class Visit>
   static void with_body(const Problem& problem, Visit&& visit) {
     const auto with_rows = [&](auto rows) {
-      if (problem.operation == Operation::kMaxBackward) return visit(AnyBackward<T, L, Operation::kMaxBackward, rows()>{});
-      if constexpr (!L::kStaged) {
-        if (problem.operation == Operation::kLpBackward)
-          return visit(AnyBackward<T, L, Operation::kLpBackward, ceil_div(rows(), 2)>{});
-      }
+      if (problem.operation == Operation::kMaxBackward)
+        return visit(AnyBackward<T, L, Operation::kMaxBackward, rows()>{});
+      if (problem.operation == Operation::kLpBackward)
+        return visit(AnyBackward<T, L, Operation::kLpBackward, ceil_div(rows(), 2)>{});
       visit(AnyBackward<T, L, Operation::kAverageBackward, rows()>{});
     };
-    // About 32 registers of sums. Staged rows may be one element wide, and then an odd count spreads threads over
-    // banks.
-    if constexpr (L::kStaged) {
-      with_rows(std::integral_constant<int, 7>{});
-    } else if (problem.params.y.length == 1 || problem.params.y.dilation > 2) {
+    // About 32 registers of sums.
+    if (problem.params.y.length == 1 || problem.params.y.dilation > 2) {
       with_rows(std::integral_constant<int, 1>{});
     } else {
       with_rows(std::integral_constant<int, 128 / sizeof(Wide<T>) / L::kCount>{});
@@ -143,6 +127,6 @@ struct Select {
 
 }  // namespace
 
-const Bodies kAnyBackward = bodies_of<Select>();
+const Bodies kAnyBackward = direct_bodies_of<Select>();
 
 }  // namespace millpond::pool

@@ -62,9 +62,7 @@ struct Select {
 
   template <class T, class L, class Visit>
   static void with_body(const Problem& problem, Visit&& visit) {
-    if constexpr (!L::kStaged) {
-      if (problem.operation == Operation::kLp) return visit(AnyForward<Sum<T, L, true>, L>{});
-    }
+    if (problem.operation == Operation::kLp) return visit(AnyForward<Sum<T, L, true>, L>{});
     with_reducer<T, L>(problem,
                        [&](auto* reducer) { visit(AnyForward<std::remove_pointer_t<decltype(reducer)>, L>{}); });
   }
@@ -72,6 +70,6 @@ struct Select {
 
 }  // namespace
 
-const Bodies kAnyForward = bodies_of<Select>();
+const Bodies kAnyForward = direct_bodies_of<Select>();
 
 }  // namespace millpond::pool

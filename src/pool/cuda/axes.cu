@@ -9,7 +9,8 @@
 //               result 2    [####|>>]       > is summed rightwards
 //
 //             Nothing is subtracted, so a large or infinite value leaves no trace in other windows.
-// Cost:       (window + 2 * run) / run steps per result and axis. Between passes the results go through the workspace.
+// Cost:       (window + 2 * run) / run steps per result and axis, of which a long window takes most a chunk at a time.
+// Between passes the results go through the workspace.
 #include <algorithm>
 #include <vector>
 
@@ -23,15 +24,39 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kLoadsInFlight = 8;
 
+constexpr int kChunk = 32;
+
+// What is read along the axis for a result: sliding or adaptive, forward or backward, its ends are linear.
+struct Reach {
+  int step, first, last, limit;
+  Divider unit;
+
+  __device__ int begin(int result) const { return unit.quotient(max(result * step + first, 0)); }
+  __device__ int end(int result) const { return min(unit.quotient(result * step + last), limit); }
+};
+
+Reach reach_of(int placement, const Axis<int>& axis, bool is_gradient) {
+  const int read = is_gradient ? axis.outputs : axis.length;
+  const int written = is_gradient ? axis.length : axis.outputs;
+  if (placement == kAdaptive) return {read, 0, read + written - 1, read, Divider(written)};
+  if (!is_gradient) return {axis.stride, -axis.before, axis.taps - axis.before, read, Divider(1)};
+  return {1, axis.before - axis.taps + axis.stride, axis.before + axis.stride, read, Divider(axis.stride)};
+}
+
 struct Pass {
   QuickAxis axis;
+  Reach reach;
   bool is_gradient, is_last;
-  int place_step;  // What one tap along this axis adds to a place.
+  bool counts_taps;  // Whether an average's divisor varies along this axis.
+  int place_step;    // What one tap along this axis adds to a place.
   int all_lines, read, written, all_lanes;
-  // A tile is lines x span x lanes where it is read, and lines x width x lanes where it is written.
-  int lines;
-  Divider span, width, lanes;
-  Divider runs;  // In a tile's width.
+  Long divisor;  // The factors that do not vary, in the last pass.
+  // A tile is lines x span x lanes where it is read, and lines x width x lanes where it is written. One that lacks
+  // some lanes has one line, so on either side it is evenly spaced stretches of memory.
+  int lines, span, width;
+  Divider lanes, read_stretch, written_stretch;
+  Divider runs;    // In a tile's width.
+  Divider chunks;  // In its span, if windows are long enough to use them.
   int run;
   Divider tiles_along, tiles_across;
 
@@ -50,103 +75,160 @@ struct Partial {
   __device__ static Partial none(int position) { return {kIsMax ? -infinity() : 0, position}; }
   __device__ Partial then(Partial later) const {
     if (!kIsMax) return {value + later.value, 0};
-    return later.value > value || isnan(later.value) ? later : *this;
+    return cuda::beats(later.value, value) ? later : *this;
   }
 };
-
-// What is read along the axis for one result.
-__device__ Range<int> reach_of(const Layout& layout, const Pass& pass, int result) {
-  if (pass.is_gradient) return outputs_near(layout.placement, pass.axis, result);
-  const Window<int> window = window_at(layout.placement, undilated(pass.axis), result);
-  return {window.origin + window.real.begin, window.origin + window.real.end};
-}
 
 template <class Real>
 __device__ Real taps_counted(const Layout& layout, const Pass& pass, int output) {
   return counted_taps(layout.divisor, window_at(layout.placement, undilated(pass.axis), output));
 }
 
+// One side of a tile, in the tensor.
+struct Stretches {
+  int first, pitch, count, length;
+
+  __device__ bool holds(int stretch, int within) const { return (stretch < count) & (within < length); }
+  __device__ int offset(int stretch, int within) const { return first + stretch * pitch + within; }
+};
+
 // The part of a pass that one block does.
 struct Tile {
   int first_line, first_lane, lines, lanes;
   Range<int> written, read;
 
-  __device__ Tile(const Layout& layout, const Pass& pass) {
+  __device__ explicit Tile(const Pass& pass) {
     first_line = blockIdx.x;
     first_lane = pass.tiles_across.peel(first_line) * pass.lanes.divisor;
-    written.begin = pass.tiles_along.peel(first_line) * pass.width.divisor;
-    written.end = min(written.begin + pass.width.divisor, pass.written);
+    written.begin = pass.tiles_along.peel(first_line) * pass.width;
+    written.end = min(written.begin + pass.width, pass.written);
     first_line *= pass.lines;
     lines = min(pass.lines, pass.all_lines - first_line);
     lanes = min(pass.lanes.divisor, pass.all_lanes - first_lane);
-    read = {reach_of(layout, pass, written.begin).begin, reach_of(layout, pass, written.end - 1).end};
+    read = {pass.reach.begin(written.begin), pass.reach.end(written.end - 1)};
   }
 
   // In a tensor whose axis has this length.
-  __device__ int offset(const Pass& pass, int length, int line, int position, int lane) const {
-    return ((first_line + line) * length + position) * pass.all_lanes + first_lane + lane;
+  __device__ Stretches side(const Pass& pass, int length, Range<int> part) const {
+    const int first = (first_line * length + part.begin) * pass.all_lanes + first_lane;
+    if (pass.tiles_across.divisor > 1) return {first, pass.all_lanes, part.end - part.begin, lanes};
+    return {first, length * lanes, lines, (part.end - part.begin) * lanes};
   }
 };
 
-// Beyond the tensor it reads the last element again, so that no branch holds the loads apart.
+// How far along the axis an element of a tile's side lies.
+__device__ int steps_along(const Pass& pass, int stretch, int within) {
+  return pass.tiles_across.divisor > 1 ? stretch : pass.lanes.quotient(within);
+}
+
+// Beyond the tile it reads the tensor's first element, so that no branch holds the loads apart.
 template <bool kIsMax, class From, class Real>
 __device__ void load_tile(const Layout& layout, const Pass& pass, const Tile& tile, const From* source, Real* terms) {
-  const int count = tile.lines * pass.span.divisor * pass.lanes.divisor;
-  const bool divides = !kIsMax && pass.is_gradient && layout.divisor.fixed == 0;
+  const int count = tile.lines * pass.span * pass.lanes.divisor;
+  const Stretches side = tile.side(pass, pass.read, tile.read);
   for (int first = threadIdx.x; first < count; first += kLoadsInFlight * kThreads) {
     From values[kLoadsInFlight];
-    int positions[kLoadsInFlight];
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t) {
-      int line = min(first + t * kThreads, count - 1);
-      const int lane = min(pass.lanes.peel(line), tile.lanes - 1);
-      positions[t] = min(tile.read.begin + pass.span.peel(line), pass.read - 1);
-      values[t] = *cuda::advanced(source, tile.offset(pass, pass.read, line, positions[t], lane));
+      int stretch = first + t * kThreads;
+      const int within = pass.read_stretch.peel(stretch);
+      values[t] = *cuda::advanced(source, side.holds(stretch, within) ? side.offset(stretch, within) : 0);
     }
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t) {
-      Real term = widen(values[t]);
-      if (divides) term *= reciprocal(taps_counted<Real>(layout, pass, positions[t]));
-      if (first + t * kThreads < count) terms[padded(first + t * kThreads)] = term;
+      if (first + t * kThreads < count) terms[padded(first) + t * padded(kThreads)] = widen(values[t]);
     }
+  }
+  if (kIsMax || !pass.is_gradient || !pass.counts_taps) return;
+  for (int item = threadIdx.x; item < count; item += kThreads) {
+    int stretch = item;
+    const int within = pass.read_stretch.peel(stretch);
+    const int output = min(tile.read.begin + steps_along(pass, stretch, within), pass.read - 1);
+    terms[padded(item)] *= reciprocal(taps_counted<Real>(layout, pass, output));
   }
 }
 
+// A tile in shared memory. Positions count from the start of its span.
 template <class Real, bool kIsMax, bool kTracks>
-__device__ void reduce_runs(const Layout& layout, const Pass& pass, const Tile& tile, const Real* terms, Real* values,
-                            int* positions) {
+struct Staged {
   using P = Partial<Real, kIsMax, kTracks>;
-  const int lanes = pass.lanes.divisor;
-  for (int item = threadIdx.x; item < tile.lines * pass.runs.divisor * lanes; item += kThreads) {
-    int line = item;
-    const int lane = pass.lanes.peel(line);
-    const int first = tile.written.begin + pass.runs.peel(line) * pass.run;
-    const int end = min(first + pass.run, tile.written.end);
-    if (first >= end) continue;
-    const int term_base = (line * pass.span.divisor - tile.read.begin) * lanes + lane;
-    const int result_base = (line * pass.width.divisor - tile.written.begin) * lanes + lane;
-    const auto term = [&](int at) { return P{terms[padded(term_base + at * lanes)], at}; };
-    const auto slot = [&](int result) { return padded(result_base + result * lanes); };
-    const auto keep = [&](int result, P partial) {
-      values[slot(result)] = partial.value;
-      if (kTracks) positions[slot(result)] = partial.position;
-    };
+  Real* terms;
+  Real* values;  // The results, and after them the totals of the chunks.
+  int* positions;
+  int results;
 
-    const int pivot = reach_of(layout, pass, first).end;
-    P left = P::none(pivot);
-    for (int result = end - 1, at = pivot; result >= first; --result) {
-#pragma unroll 4
-      for (const int begin = reach_of(layout, pass, result).begin; at > begin; --at) left = term(at - 1).then(left);
-      keep(result, left);
-    }
-    P right = P::none(pivot);
-    for (int result = first + 1, at = pivot; result < end; ++result) {
-#pragma unroll 1
-      for (const int stop = reach_of(layout, pass, result).end; at < stop; ++at) right = right.then(term(at));
-      keep(result, P{values[slot(result)], kTracks ? positions[slot(result)] : 0}.then(right));
+  __device__ explicit Staged(const Pass& pass) {
+    const int columns = pass.lines * pass.lanes.divisor;
+    results = columns * pass.width;
+    terms = cuda::dynamic_shared<Real>();
+    values = terms + padded(columns * pass.span);
+    positions =
+        reinterpret_cast<int*>(values + padded(results + (has_chunks(pass) ? columns * pass.chunks.divisor : 0)));
+  }
+
+  __device__ static bool has_chunks(const Pass& pass) { return pass.chunks.divisor > 1; }
+  __device__ P kept(int slot) const { return {values[padded(slot)], kTracks ? positions[padded(slot)] : 0}; }
+  __device__ void keep(int slot, P partial) const {
+    values[padded(slot)] = partial.value;
+    if (kTracks) positions[padded(slot)] = partial.position;
+  }
+
+  __device__ void total_chunks(const Pass& pass, const Tile& tile) const {
+    const int lanes = pass.lanes.divisor;
+    for (int item = threadIdx.x; item < tile.lines * pass.chunks.divisor * lanes; item += kThreads) {
+      int line = item;
+      const int lane = pass.lanes.peel(line);
+      const int first = pass.chunks.peel(line) * kChunk;
+      P total = P::none(first);
+#pragma unroll 8
+      for (int at = first; at < first + kChunk; ++at)
+        total = total.then({terms[padded((line * pass.span + at) * lanes + lane)], at});
+      keep(results + item, total);
     }
   }
-}
+
+  __device__ void reduce_runs(const Pass& pass, const Tile& tile) const {
+    const int lanes = pass.lanes.divisor;
+    for (int item = threadIdx.x; item < tile.lines * pass.runs.divisor * lanes; item += kThreads) {
+      int line = item;
+      const int lane = pass.lanes.peel(line);
+      const int first = tile.written.begin + pass.runs.peel(line) * pass.run;
+      const int end = min(first + pass.run, tile.written.end);
+      if (first >= end) continue;
+      const int first_term = line * pass.span * lanes + lane;
+      const int first_slot = (line * pass.width - tile.written.begin) * lanes + lane;
+      const auto term = [&](int at) { return P{terms[padded(first_term + at * lanes)], at}; };
+
+      const int pivot = pass.reach.end(first) - tile.read.begin;
+      P left = P::none(pivot);
+      int at = pivot;
+      const int common = pass.reach.begin(end - 1) - tile.read.begin;
+      if (has_chunks(pass) && at - common >= 2 * kChunk) {
+        for (; at % kChunk != 0; --at) left = term(at - 1).then(left);
+#pragma unroll 4
+        for (; at - kChunk >= common; at -= kChunk)
+          left = kept(results + (line * pass.chunks.divisor + at / kChunk - 1) * lanes + lane).then(left);
+      }
+#pragma unroll 4
+      for (; at > common; --at) left = term(at - 1).then(left);
+      keep(first_slot + (end - 1) * lanes, left);
+      for (int result = end - 2; result >= first; --result) {
+#pragma unroll 1
+        for (const int begin = pass.reach.begin(result) - tile.read.begin; at > begin; --at)
+          left = term(at - 1).then(left);
+        keep(first_slot + result * lanes, left);
+      }
+
+      P right = P::none(pivot);
+      at = pivot;
+      for (int result = first + 1; result < end; ++result) {
+#pragma unroll 1
+        for (const int stop = pass.reach.end(result) - tile.read.begin; at < stop; ++at) right = right.then(term(at));
+        keep(first_slot + result * lanes, kept(first_slot + result * lanes).then(right));
+      }
+    }
+  }
+};
 
 // The tensors of one pass. Places count the taps along the axes that are done.
 template <class From, class To>
@@ -160,7 +242,8 @@ struct PassBuffers {
 
 __device__ void record_winner(const Layout& layout, const Sites& sites, void* positions, int offset, int place) {
   if (layout.recorded == kPlaces) return void(static_cast<Byte*>(positions)[offset] = place);
-  static_cast<Long*>(positions)[offset] = index_of_place(layout, windows_of(layout, Site(layout, sites, offset)), place);
+  static_cast<Long*>(positions)[offset] =
+      index_of_place(layout, windows_of(layout, Site(layout, sites, offset)), place);
 }
 
 template <class From, class To, bool kIsMax, bool kTracks>
@@ -168,44 +251,60 @@ __global__ void __launch_bounds__(kThreads)
     pool_axis(const __grid_constant__ Layout layout, const __grid_constant__ Pass pass,
               const __grid_constant__ Sites sites, const PassBuffers<From, To> buffers) {
   using Real = Wide<From>;
-  const Tile tile(layout, pass);
-  Real* terms = cuda::dynamic_shared<Real>();
-  Real* values = terms + padded(pass.lines * pass.span.divisor * pass.lanes.divisor);
-  int* positions = reinterpret_cast<int*>(values + padded(pass.lines * pass.width.divisor * pass.lanes.divisor));
-  load_tile<kIsMax>(layout, pass, tile, buffers.source, terms);
+  const Tile tile(pass);
+  const Staged<Real, kIsMax, kTracks> staged(pass);
+  load_tile<kIsMax>(layout, pass, tile, buffers.source, staged.terms);
   __syncthreads();
-  reduce_runs<Real, kIsMax, kTracks>(layout, pass, tile, terms, values, positions);
+  if (staged.has_chunks(pass)) {
+    staged.total_chunks(pass, tile);
+    __syncthreads();
+  }
+  staged.reduce_runs(pass, tile);
   __syncthreads();
 
+  const Stretches side = tile.side(pass, pass.written, tile.written);
+  const bool counts_taps = !kIsMax && !pass.is_gradient && pass.counts_taps;
+  const auto even_divisor = static_cast<Real>(pass.divisor);
+  const Real even_inverse = reciprocal(even_divisor);
 #pragma unroll 2
-  for (int item = threadIdx.x; item < tile.lines * pass.width.divisor * pass.lanes.divisor; item += kThreads) {
-    int line = item;
-    const int lane = pass.lanes.peel(line);
-    const int result = tile.written.begin + pass.width.peel(line);
-    if (lane >= tile.lanes || result >= tile.written.end) continue;
-    const int offset = tile.offset(pass, pass.written, line, result, lane);
-    Real value = values[padded(item)];
-    if (!kIsMax && (layout.divisor.fixed != 0 ? pass.is_last : !pass.is_gradient)) {
-      const Real divisor = layout.divisor.fixed != 0 ? layout.divisor.fixed : taps_counted<Real>(layout, pass, result);
+  for (int item = threadIdx.x; item < tile.lines * pass.width * pass.lanes.divisor; item += kThreads) {
+    int stretch = item;
+    const int within = pass.written_stretch.peel(stretch);
+    if (!side.holds(stretch, within)) continue;
+    const int offset = side.offset(stretch, within);
+    auto [value, position] = staged.kept(item);
+    if (counts_taps) {
+      const Real divisor =
+          even_divisor * taps_counted<Real>(layout, pass, tile.written.begin + steps_along(pass, stretch, within));
       value = quotient(value, divisor, reciprocal(divisor));
+    } else if (!kIsMax && pass.is_last) {
+      value = quotient(value, even_divisor, even_inverse);
     }
     *cuda::advanced(buffers.result, offset) = narrow<To>(value);
     if constexpr (kTracks) {
-      const int position = positions[padded(item)];
-      int place = (position - window_at(layout.placement, undilated(pass.axis), result).origin) * pass.place_step;
-      if (buffers.earlier_places != nullptr)
-        place += buffers.earlier_places[tile.offset(pass, pass.read, line, position, lane)];
+      const int steps = steps_along(pass, stretch, within);
+      const int origin = pass.reach.unit.quotient((tile.written.begin + steps) * pass.reach.step) + pass.reach.first;
+      int place = (tile.read.begin + position - origin) * pass.place_step;
+      if (buffers.earlier_places != nullptr) {
+        const int beside = tile.side(pass, pass.read, tile.read).offset(stretch, within);
+        place += buffers.earlier_places[beside + (position - steps) * pass.all_lanes];
+      }
       pass.is_last ? record_winner(layout, sites, buffers.positions, offset, place)
                    : void(buffers.places[offset] = place);
     }
   }
 }
 
-Long shared_bytes(const Problem& problem, Long lines, Long span, Long width, Long lanes) {
+Long chunks_in(const Pass& pass, Long span) {
+  const Long window = (pass.reach.last - pass.reach.first) / pass.reach.unit.divisor;
+  return lesser(window, span) >= 3 * kChunk ? span / kChunk : 0;
+}
+
+Long shared_bytes(const Problem& problem, const Pass& pass, Long lines, Long span, Long width, Long lanes) {
   const auto real = static_cast<Long>(size_of(wide_dtype(problem.dtype)));
   const Long result = real + (problem.params.recorded != kNoPositions ? sizeof(int) : 0);
   const auto with_padding = [&](Long length) { return lines * length * lanes * 33 / 32 + 1; };
-  return with_padding(span) * real + with_padding(width) * result;
+  return with_padding(span) * real + with_padding(width + chunks_in(pass, span)) * result;
 }
 
 // Fills in the tiles. Returns false if not even one window fits.
@@ -213,7 +312,7 @@ bool cut_tiles(const Problem& problem, Pass& pass) {
   const int placement = problem.params.placement;
   const auto span_for = [&](Long width) { return most_read(placement, pass.axis, width, pass.is_gradient); };
   const auto bytes = [&](Long lines, Long width, Long lanes) {
-    return shared_bytes(problem, lines, span_for(width), width, lanes);
+    return shared_bytes(problem, pass, lines, span_for(width), width, lanes);
   };
   const int longest_run = placement != kSliding ? 1 : 1 + pass.axis.taps / (pass.is_gradient ? 1 : pass.axis.stride);
   // A tile narrower than a few windows reads much that its neighbours read too. Fewer lanes make room for a wider one.
@@ -229,10 +328,15 @@ bool cut_tiles(const Problem& problem, Pass& pass) {
   if (width == 0) return false;
   if (width == pass.written)
     lanes = even_share(pass.all_lanes, [&](Long count) { return bytes(1, width, count) <= budget; });
-  pass.lines = even_share(pass.all_lines, [&](Long count) { return bytes(count, width, lanes) <= budget; });
-  pass.span = Divider(span_for(width));
-  pass.width = Divider(width);
+  const bool has_all_lanes = lanes == pass.all_lanes;
+  pass.lines =
+      even_share(has_all_lanes ? pass.all_lines : 1, [&](Long count) { return bytes(count, width, lanes) <= budget; });
+  pass.span = static_cast<int>(span_for(width));
+  pass.width = width;
   pass.lanes = Divider(lanes);
+  pass.read_stretch = Divider(has_all_lanes ? pass.span * lanes : lanes);
+  pass.written_stretch = Divider(has_all_lanes ? width * lanes : lanes);
+  pass.chunks = Divider(chunks_in(pass, pass.span));
   // An odd run keeps neighbouring threads in different banks.
   const int even_run = ceil_div(width, greater(kThreads / (pass.lines * lanes), 1));
   pass.run = lesser(even_run | 1, (longest_run - 1) | 1);
@@ -240,6 +344,12 @@ bool cut_tiles(const Problem& problem, Pass& pass) {
   pass.tiles_along = Divider(ceil_div(pass.written, width));
   pass.tiles_across = Divider(ceil_div(pass.all_lanes, lanes));
   return true;
+}
+
+bool counts_every_tap(const Geometry& g, const Axis<int>& axis) {
+  const bool pads = g.divisor.counts_padding != 0;
+  const int overhang = (axis.outputs - 1) * axis.stride + axis.taps - axis.before - axis.length;
+  return g.placement == kSliding && (pads || axis.before == 0) && overhang <= (pads ? axis.after : 0);
 }
 
 // None if the problem does not suit. A maximum must go from the last axis to the first, to find the first of equals.
@@ -258,6 +368,7 @@ std::vector<Pass> plan_passes(const Problem& problem) {
   }
 
   std::vector<Pass> passes;
+  Long divisor = g.divisor.fixed != 0 ? g.divisor.fixed : 1;
   Long lengths[] = {read(0), read(1), read(2)};
   for (const int n : order) {
     if (axes[n].taps == 1 && axes[n].length == axes[n].outputs) continue;
@@ -265,12 +376,24 @@ std::vector<Pass> plan_passes(const Problem& problem) {
     Long lanes = p.channels_last != 0 ? p.channels : 1;
     for (int other = 0; other < 3; ++other) (other < n ? lanes : lines) *= other == n ? 1 : lengths[other];
     if (lines * lanes * greater(read(n), written(n)) >= kMaxInt) return {};
-    Pass pass{axes[n], is_gradient, false, place_steps[n], int(lines), read(n), written(n), int(lanes)};
+    const bool counts_taps = g.divisor.fixed == 0 && !counts_every_tap(g, axes[n]);
+    if (g.divisor.fixed == 0 && !counts_taps) divisor *= axes[n].taps;
+    Pass pass{axes[n],
+              reach_of(g.placement, axes[n], is_gradient),
+              is_gradient,
+              false,
+              counts_taps,
+              place_steps[n],
+              int(lines),
+              read(n),
+              written(n),
+              int(lanes),
+              1};
     if (!cut_tiles(problem, pass)) return {};
     passes.push_back(pass);
     lengths[n] = written(n);
   }
-  if (!passes.empty()) passes.back().is_last = true;
+  if (!passes.empty()) passes.back().is_last = true, passes.back().divisor = divisor;
   return passes;
 }
 
@@ -300,8 +423,7 @@ void launch(const Context& context, const Problem& problem) {
     const Pass& pass = passes[n];
     const cuda::Grid grid{
         Long{ceil_div(pass.all_lines, pass.lines)} * pass.tiles_along.divisor * pass.tiles_across.divisor, kThreads,
-        static_cast<std::size_t>(
-            shared_bytes(problem, pass.lines, pass.span.divisor, pass.width.divisor, pass.lanes.divisor))};
+        static_cast<std::size_t>(shared_bytes(problem, pass, pass.lines, pass.span, pass.width, pass.lanes.divisor))};
     const auto launch_with = [&](auto from, auto to) {
       using From = decltype(from);
       using To = decltype(to);

@@ -47,4 +47,9 @@ constexpr Bodies bodies_of() {
   return {Select::applies, run_direct<Select>, staged_sites<Select>, run_staged<Select>};
 }
 
+template <class Select>
+constexpr Bodies direct_bodies_of() {
+  return {Select::applies, run_direct<Select>, nullptr, nullptr};
+}
+
 }  // namespace millpond::pool

@@ -54,8 +54,8 @@ struct Brick {
   // Of an output in this brick's image, whose channel counts from the brick's first.
   template <class Element>
   __device__ Element read(const Element* data, const Strides& strides, const int (&at)[kAxes]) const {
-    return strides.channel(data, image, corner[kChannel])[Long{at[kChannel]} * strides.c +
-                                                          strides.at(at[kZ], at[kY], at[kX])];
+    return strides.channel(data, image,
+                           corner[kChannel])[Long{at[kChannel]} * strides.c + strides.at(at[kZ], at[kY], at[kX])];
   }
 
   // Where an input lies in shared memory, or -1 if it is not in this brick.
@@ -71,7 +71,8 @@ struct Brick {
     return is_inside ? slot : -1;
   }
 
-  __device__ int slot_of_place(const Layout& layout, const Bricks& bricks, const int (&output)[kAxes], int place) const {
+  __device__ int slot_of_place(const Layout& layout, const Bricks& bricks, const int (&output)[kAxes],
+                               int place) const {
     int input[kChannel];
 #pragma unroll
     for (int n = kX; n <= kZ; ++n) {

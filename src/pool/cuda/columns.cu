@@ -1,7 +1,8 @@
 // Short windows of any shape, forward, where working out a window costs as much as reading it.
 // Owner:      a thread owns a short column of outputs, for its lanes.
 // Repeatable: it scans each window's real taps in row-major order.
-// Cost:       the column's windows are scanned in step, so they share the loops, and their loads are in flight together.
+// Cost:       the column's windows are scanned in step, so they share the loops, and their loads are in flight
+// together.
 #include "pool/cuda/bodies.cuh"
 
 namespace millpond::pool {
@@ -27,7 +28,8 @@ struct ColumnForward : BodyOf<typename Reducer::T, L> {
     for (int r = 0; r < R; ++r) {
       down[r] = window_at(layout.placement, layout.y, min(site.y * R + r, layout.y.outputs - 1));
       most_rows = max(most_rows, down[r].real.end - down[r].real.begin);
-      results[r] = Reducer::none((deep.real.begin * layout.y.taps + down[r].real.begin) * layout.x.taps + across.real.begin);
+      results[r] =
+          Reducer::none((deep.real.begin * layout.y.taps + down[r].real.begin) * layout.x.taps + across.real.begin);
     }
 
 #pragma unroll 1
@@ -39,20 +41,34 @@ struct ColumnForward : BodyOf<typename Reducer::T, L> {
 #pragma unroll
         for (int r = 0; r < R; ++r) {
           const int y = min(down[r].real.begin + row, down[r].real.end - 1);
-          offsets[r] = layout.input.at(deep.origin + z * layout.z.dilation, down[r].origin + y * layout.y.dilation, across.origin);
+          offsets[r] = layout.input.at(deep.origin + z * layout.z.dilation, down[r].origin + y * layout.y.dilation,
+                                       across.origin);
           places[r] = (z * layout.y.taps + y) * layout.x.taps;
         }
-#pragma unroll 2
-        for (int x = across.real.begin; x < across.real.end; ++x) {
-          Reducer taps[R];
+        int x = across.real.begin;
+        const auto take_columns = [&](auto count) {
+          Reducer taps[count()][R];
 #pragma unroll
-          for (int r = 0; r < R; ++r)
-            taps[r] = Reducer::read(input, offsets[r] + x * layout.x.dilation * layout.input.x, places[r] + x);
-#pragma unroll
-          for (int r = 0; r < R; ++r) {
-            if (Reducer::kIsMax || down[r].real.begin + row < down[r].real.end) results[r].merge(taps[r]);
+          for (int at = 0; at < count() * R; ++at) {
+            const int column = x + at / R;
+            taps[at / R][at % R] = Reducer::read(input, offsets[at % R] + column * layout.x.dilation * layout.input.x,
+                                                 places[at % R] + column);
           }
+#pragma unroll
+          for (int at = 0; at < count() * R; ++at) {
+            const int r = at % R;
+            if (Reducer::kIsMax || down[r].real.begin + row < down[r].real.end) results[r].merge(taps[at / R][r]);
+          }
+          x += count();
+        };
+        // As many loads in flight as there are registers for.
+        if constexpr (Reducer::kIsMax && !kHasPlaces) {
+#pragma unroll 1
+          while (across.real.end - x >= 3) take_columns(std::integral_constant<int, 3>{});
         }
+#pragma unroll 1
+        while (across.real.end - x >= 2) take_columns(std::integral_constant<int, 2>{});
+        if (x < across.real.end) take_columns(std::integral_constant<int, 1>{});
       }
     }
 
@@ -71,7 +87,8 @@ struct Select {
   static bool applies(const Problem& problem) {
     const Params& p = problem.params;
     for (const Axis<Long>& axis : {p.z, p.y, p.x}) {
-      if (greater(axis.before, axis.after) >= axis.taps || (axis.before > 0 && axis.length < axis.dilation)) return false;
+      if (greater(axis.before, axis.after) >= axis.taps || (axis.before > 0 && axis.length < axis.dilation))
+        return false;
     }
     return problem.dtype != DType::kFloat64 && kernel_volume(problem) <= kMostTrackedPlaces;
   }

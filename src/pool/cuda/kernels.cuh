@@ -32,6 +32,11 @@ bool axes_applies(const Problem& problem);
 std::size_t axes_scratch_bytes(const Problem& problem);
 void run_axes(const Context& context, const Problem& problem);
 
+// slabs.cu
+bool slabs_applies(const Problem& problem);
+bool has_many_slabs(const Problem& problem);
+void run_slabs(const Context& context, const Problem& problem);
+
 // fractional.cu
 bool fractional_applies(const Problem& problem);
 void run_fractional(const Context& context, const Problem& problem);

@@ -70,7 +70,13 @@ bool pads_less_than_kernel(const Params& params) {
 Geometry geometry_of(const Problem& problem) {
   const Params& p = problem.params;
   const auto quick = [](Axis<Long> axis) {
-    return QuickAxis{narrowed(axis), Divider(axis.length), Divider(axis.outputs), Divider(axis.taps), Divider(axis.stride), Divider(axis.dilation), static_cast<int>(axis.dilation / std::gcd(axis.dilation, axis.stride))};
+    return QuickAxis{narrowed(axis),
+                     Divider(axis.length),
+                     Divider(axis.outputs),
+                     Divider(axis.taps),
+                     Divider(axis.stride),
+                     Divider(axis.dilation),
+                     static_cast<int>(axis.dilation / std::gcd(axis.dilation, axis.stride))};
   };
   return {p.placement, p.recorded, quick(p.z), quick(p.y), quick(p.x), p.divisor, p.norm};
 }
@@ -91,7 +97,8 @@ Layout layout_of(const Problem& problem, int lanes, bool adjacent) {
 
   // Planar images are one long row of channels, which fills the lanes however few each image has.
   const auto continues = [&](Five strides) { return strides.n == strides.c * p.channels; };
-  const bool merged = !layout.channels_inner && continues(p.input) && continues(p.output) && continues(p.positions) && continues(p.extra);
+  const bool merged = !layout.channels_inner && continues(p.input) && continues(p.output) && continues(p.positions) &&
+                      continues(p.extra);
   layout.batch = merged ? 1 : p.batch;
   layout.channels = static_cast<int>(merged ? p.batch * p.channels : p.channels);
   layout.groups = Divider(ceil_div(layout.channels, lanes));

@@ -53,7 +53,9 @@ __device__ inline QuickAxis undilated(QuickAxis axis) {
 __device__ inline Window<int> unit_window() { return {0, {0, 1}, 1}; }
 
 // An axis that the caller's tensors lack has one input, one output and one tap.
-__device__ inline bool has_extent(const Axis<int>& axis) { return axis.length + axis.outputs + axis.taps + axis.before > 3; }
+__device__ inline bool has_extent(const Axis<int>& axis) {
+  return axis.length + axis.outputs + axis.taps + axis.before > 3;
+}
 
 struct Layout : Geometry {
   Strides input, output, positions, extra;
@@ -202,7 +204,8 @@ struct Site {
 };
 
 __device__ inline WindowsOf<int> windows_of(const Geometry& g, const Site& site) {
-  return {window_at(g.placement, g.z, site.z), window_at(g.placement, g.y, site.y), window_at(g.placement, g.x, site.x)};
+  return {window_at(g.placement, g.z, site.z), window_at(g.placement, g.y, site.y),
+          window_at(g.placement, g.x, site.x)};
 }
 
 // The tensors of a call. `source` is read and `result` is written.

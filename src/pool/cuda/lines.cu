@@ -31,8 +31,9 @@ struct Line : BodyOf<typename Reducer::T, Lanes> {
             .store(layout.input.at(site.z, 0, 0) + first + r, cuda::narrow_pack<T>(result.sum));
       } else {
         result.shift_places(-r);
-        result.finish(layout, buffers, lanes, {unit_window(), sliding_window(undilated(layout.y), first + r), unit_window()}, site.z,
-                      first + r, 0);
+        result.finish(layout, buffers, lanes,
+                      {unit_window(), sliding_window(undilated(layout.y), first + r), unit_window()}, site.z, first + r,
+                      0);
       }
     };
     slide<Reducer, kRows>(

@@ -33,7 +33,8 @@ void run_powers(const Context& context, const Problem& problem) {
   Problem sharing = problem;
   sharing.source = pass.result;
   sharing.params.output = pass.params.output;
-  kAnyBackward.run_direct(inner, sharing);
+  slabs_applies(sharing) && has_many_slabs(sharing) ? run_slabs(inner, sharing)
+                                                    : kAnyBackward.run_direct(inner, sharing);
 }
 
 }  // namespace millpond::pool

@@ -9,6 +9,7 @@
 
 #include "pool/cuda/layout.cuh"
 #include "pool/portable/sums.h"
+#include "runtime/cuda/maxima.cuh"
 
 namespace millpond::pool {
 
@@ -67,8 +68,8 @@ __device__ __noinline__ Real any_lp_factor(const Geometry& geometry, Real total,
 
 // An Lp pass writes the norms; or, if it is given their gradients, the factors of powers.cu, which are wide.
 template <class T, class L, class Layout>
-__device__ void finish_lp(const Layout& layout, const Buffers<T>& buffers, const L& lanes, const OutputWindows& w, int z,
-                          int y, int x, Pack<Wide<T>, L::kCount> sums) {
+__device__ void finish_lp(const Layout& layout, const Buffers<T>& buffers, const L& lanes, const OutputWindows& w,
+                          int z, int y, int x, Pack<Wide<T>, L::kCount> sums) {
   using Real = Wide<T>;
 #pragma unroll
   for (int v = 0; v < L::kCount; ++v) sums[v] = lp_total(&layout, sums[v], w);
@@ -176,23 +177,16 @@ struct Largest : Places<kTracks ? L::kCount / (sizeof(Element) == 2 ? 2 : 1) : 0
 
   __device__ Largest term(const Geometry& /*geometry*/) const { return *this; }
 
-  // takes_over, for two lanes at once: all ones in each half that is greater or NaN.
-  __device__ static unsigned takeover_mask(unsigned later, unsigned earlier) {
-    using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
-    const Pair a = *reinterpret_cast<const Pair*>(&later);
-    return __hgt2_mask(a, *reinterpret_cast<const Pair*>(&earlier)) | __hneu2_mask(a, a);
-  }
-
   __device__ void merge(const Largest& later, int shift = 0) {
 #pragma unroll
     for (int r = 0; r < kRegisters; ++r) {
       if constexpr (kPaired) {
-        const unsigned mask = takeover_mask(later.best[r], best[r]);
-        best[r] = (later.best[r] & mask) | (best[r] & ~mask);
+        const unsigned mask = cuda::beating_halves<T>(later.best[r], best[r]);
+        best[r] = cuda::blend(mask, later.best[r], best[r]);
         if constexpr (kTracks)
-          this->places[r] = ((later.places[r] + shift * kEachLane) & mask) | (this->places[r] & ~mask);
+          this->places[r] = cuda::blend(mask, later.places[r] + shift * kEachLane, this->places[r]);
       } else {
-        const bool takes = later.best[r] > best[r] || isnan(later.best[r]);
+        const bool takes = cuda::beats(later.best[r], best[r]);
         best[r] = takes ? later.best[r] : best[r];
         if constexpr (kTracks) this->places[r] = takes ? later.places[r] + shift : this->places[r];
       }

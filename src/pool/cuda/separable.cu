@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kTileThreads)
   const int width = min(tiles.width, p.x.outputs - tile.left);
   const int real_slices = min(slices, layout.groups.divisor - tile.first_group);
   const auto windows_at = [&](int y, int x) {
-    return OutputWindows{{tile.z, {0, 1}, 1}, sliding_window(undilated(layout.y), y), sliding_window(undilated(layout.x), x)};
+    return OutputWindows{
+        {tile.z, {0, 1}, 1}, sliding_window(undilated(layout.y), y), sliding_window(undilated(layout.x), x)};
   };
 
   // Items outside the tensor read its last element instead, so that no branch holds the loads apart.

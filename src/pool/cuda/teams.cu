@@ -270,9 +270,9 @@ bool windows_need_teams(const Problem& problem) {
   const Params& p = problem.params;
   const Long volume = kernel_volume(problem);
   const bool planar = p.channels == 1 || p.input.c > p.input.x;
-  const Long threads = problem.outputs() / (planar ? 4 : 8);
-  return volume > 1024 ||
-         (volume >= 32 && (threads < cuda::kBusyThreads / 2 || (planar && p.x.length >= 9 * p.x.outputs)));
+  const Long threads = problem.outputs() / (input_is_packed(problem) ? 8 : 4);
+  return volume > 1024 || (volume >= 32 && (threads < lesser(200 * volume, cuda::kBusyThreads / 2) ||
+                                            (planar && p.x.length >= 9 * p.x.outputs)));
 }
 
 std::size_t teams_scratch_bytes(const Problem& problem) {

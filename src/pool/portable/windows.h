@@ -92,7 +92,8 @@ MP_FN Window<Int> fractional_window(Axis<Int> axis, Int output, Real sample) {
 // The outputs whose windows may hold input `x`. It is exact but for dilated and fractional windows.
 template <class Int, class A>
 MP_FN Range<Int> outputs_near(int placement, A axis, Int x) {
-  if (placement == kAdaptive) return {per_input(axis, x * axis.outputs), per_input(axis, (x + 1) * axis.outputs + axis.length - 1)};
+  if (placement == kAdaptive)
+    return {per_input(axis, x * axis.outputs), per_input(axis, (x + 1) * axis.outputs + axis.length - 1)};
   if (placement == kFractional) {
     if (axis.outputs <= 1) return {0, axis.outputs};
     const Int last = axis.length - axis.taps;

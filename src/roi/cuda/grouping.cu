@@ -1,12 +1,11 @@
 // Groups the boxes, and joins the parts of a gradient.
 // Owner:      a block owns one group, and finds its place by counting the boxes of earlier groups itself.
 // Repeatable: a group lists its boxes in row order.
-// Cost:       every group looks at every box, so with many of both they are sorted instead, in three launches or more.
+// Cost:       every group looks at every box, so with many of both they are sorted instead.
 #include "roi/cuda/grouping.cuh"
 #include "roi/launches.h"
 #include "runtime/copy.h"
-#include "runtime/cuda/launcher.cuh"
-#include "runtime/cuda/peers.cuh"
+#include "runtime/cuda/radix_sort.cuh"
 
 namespace millpond::roi {
 namespace {
@@ -73,33 +72,92 @@ __global__ void add_parts(const __grid_constant__ Walk walk, int elements, int p
   map[at.to] = narrow<T>(sum);
 }
 
+struct Keying {
+  Long boxes, images, levels;
+  Cells cells;
+};
+
+template <class, class Real>
+MP_FN void key_box(const Box<Real>* boxes, unsigned* keys, unsigned* numbers, const Keying* keying, Long id) {
+  const Box<Real>& box = boxes[id];
+  keys[id] = image_key(keying, box.level, box.image) * keying->cells.count +
+             (box.image >= 0 ? keying->cells.of_box(box.rows, box.columns) : 0);
+  numbers[id] = id;
+}
+MP_KERNEL(KeyBox, key_box);
+
+Cells cells_for(const Params& p) {
+  int height = 0;
+  int width = 0;
+  for (int level = 0; level < p.levels; ++level)
+    height = greater(height, p.maps[level].height), width = greater(width, p.maps[level].width);
+  constexpr Long kMostCells = 1 << 24;
+  Cells cells{0, 0};
+  for (int side = 0; side < greater(height, width); ++cells.grids) {
+    side = 1 << Cells::shift_of(cells.grids);
+    const Long count = cells.count + Long{ceil_div(height, side)} * ceil_div(width, side);
+    if (cells.grids == Cells::kMostGrids || count * p.images * p.levels > kMostCells) return {};
+    cells.firsts[cells.grids] = cells.count;
+    cells.across[cells.grids] = ceil_div(width, side);
+    cells.count = static_cast<int>(count);
+  }
+  return cells;
+}
+
+template <class Real>
+void sort_boxes(cuda::Launcher& launcher, const Params& p, const Groups<Real>& groups, const SortJob& sort,
+                unsigned* starts) {
+  const Keying keying{p.boxes, p.images, p.levels, groups.cells};
+  const auto fill = [&](unsigned* keys, unsigned* numbers) {
+    return deferred<KeyBox>(p.boxes, keying, static_cast<const Box<Real>*>(groups.boxes), keys, numbers);
+  };
+  sort_between(
+      launcher, sort, fill,
+      deferred<ImageStarts>(sort.key_limit + 1, keying, static_cast<const unsigned*>(sort.sorted_keys), starts));
+}
+
 }  // namespace
 
+Grouping grouping_for(const Problem& problem, Long tiles) {
+  const Long per_image = problem.params.boxes / problem.params.images;
+  return per_image > 1024 && per_image * tiles > 1 << 22 ? Grouping::kByCell : Grouping::kByImage;
+}
+
 template <class T>
-Groups<Wide<T>> make_groups(const Context& context, const Problem& problem, Long parts,
+Groups<Wide<T>> make_groups(const Context& context, const Problem& problem, Grouping grouping, Long parts,
                             const std::function<void(Carver&)>& carve) {
   const Params& p = problem.params;
-  cuda::Launcher launcher(context);
-  const Long groups = image_key(&p, 0, -1) + 1;
-  if (p.boxes > kMostRounds * kThreads || groups * p.boxes > kMostLooks) {
-    const BoxesByImage<T> sorted = group_boxes<T>(launcher, problem, carve);
-    return {sorted.boxes, sorted.sort.order, sorted.starts, cuda::Divider(parts)};
-  }
-  Box<Wide<T>>* boxes = nullptr;
-  unsigned* order = nullptr;
+  Groups<Wide<T>> groups{nullptr,
+                         nullptr,
+                         nullptr,
+                         grouping == Grouping::kByCell ? cells_for(p) : Cells{},
+                         cuda::Divider(parts),
+                         {0, static_cast<unsigned>(p.boxes)}};
+  const Long keys = grouping == Grouping::kNone ? 0 : image_key(&p, 0, -1) * groups.cells.count + 1;
+  const bool sorts =
+      keys > 0 && (groups.cells.grids > 0 || p.boxes > kMostRounds * kThreads || keys * p.boxes > kMostLooks);
+  SortJob sort;
   unsigned* starts = nullptr;
   carve_workspace(context, [&](Carver& carver) {
-    boxes = carver.take<Box<Wide<T>>>(p.boxes);
-    order = carver.take<unsigned>(p.boxes);
-    starts = carver.take<unsigned>(groups);
+    groups.boxes = carver.take<Box<Wide<T>>>(p.boxes);
+    if (sorts) sort = carve_sort<cuda::Launcher>(carver, p.boxes, keys - 1);
+    groups.order = sort.order = sorts ? sort.order : carver.take<unsigned>(keys > 0 ? p.boxes : 0);
+    groups.starts = starts = carver.take<unsigned>(keys);
     carve(carver);
   });
-  with_row_type<T>(problem, [&](auto row) {
-    using Row = decltype(row);
-    cuda::launch(context, list_groups<Row>, {groups + ceil_div<Long>(p.boxes, cuda::kWarp), kThreads}, p,
-                 typed<Row>(problem.rows), boxes, order, starts, launcher.faults());
-  });
-  return {boxes, order, starts, cuda::Divider(parts)};
+
+  cuda::Launcher launcher(context);
+  if (sorts) {
+    read_boxes<T>(launcher, problem, groups.boxes);
+    sort_boxes(launcher, p, groups, sort, starts);
+  } else if (keys > 0) {
+    with_row_type<T>(problem, [&](auto row) {
+      using Row = decltype(row);
+      cuda::launch(context, list_groups<Row>, {keys + ceil_div<Long>(p.boxes, cuda::kWarp), kThreads}, p,
+                   typed<Row>(problem.rows), groups.boxes, sort.order, starts, launcher.faults());
+    });
+  }
+  return groups;
 }
 
 template <class T>
@@ -118,8 +176,9 @@ void join_parts(const Context& context, const Problem& problem, Long parts, cons
                typed<T>(problem.maps[0]));
 }
 
-#define MP_INSTANTIATE(T)                                                                                             \
-  template Groups<Wide<T>> make_groups<T>(const Context&, const Problem&, Long, const std::function<void(Carver&)>&); \
+#define MP_INSTANTIATE(T)                                                                 \
+  template Groups<Wide<T>> make_groups<T>(const Context&, const Problem&, Grouping, Long, \
+                                          const std::function<void(Carver&)>&);           \
   template void join_parts<T>(const Context&, const Problem&, Long, const PartialMaps&, const Wide<T>*)
 MP_INSTANTIATE(Half);
 MP_INSTANTIATE(BFloat16);

@@ -2,7 +2,7 @@
 // Owner:      a warp owns a band of rows of one channel of one image, in shared memory. A block is one warp, or several
 //             if the channels are adjacent in the map, so that it can store whole sectors.
 // Repeatable: it takes its boxes' bins in order, 32 at a time, and lanes that hit one pixel combine in lane order.
-// Cost:       a box's gradient and winners are read by every band that it meets.
+// Cost:       a row of a box's bins is read by every band that it meets.
 #include "roi/cuda/grouping.cuh"
 #include "runtime/cuda/peers.cuh"
 
@@ -12,7 +12,6 @@ namespace {
 constexpr int kBandBytes = 12 << 10;
 constexpr int kSharedBandBytes = 5 << 10;  // In a block of several warps.
 constexpr int kMostWarps = 8;
-constexpr int kListed = 128;
 constexpr int kLoadsInFlight = 8;
 
 template <class T>
@@ -33,15 +32,48 @@ struct Batch {
   int winners[kLoadsInFlight];
 };
 
-template <class T, int kWarps, bool kIsDense>
+// The bins of one box that may have winners in a band, in row-major order.
+struct Visit {
+  int number, first, count;
+};
+
+// Lists the first candidates that meet the rows, until there are enough. Returns the number of their bins.
+template <int kListed, class T>
+__device__ int list_visits(const Params& p, const Bands<T>& bands, Candidates& candidates, Range<int> rows,
+                           Visit* visits) {
+  int count = 0;
+  int bins = 0;
+  while (count < kListed && candidates.are_left()) {
+    const Range<unsigned> offered = candidates.take(cuda::kWarp);
+    const unsigned candidate = offered.begin + cuda::lane_number();
+    Visit visit{static_cast<int>(bands.groups.order[candidates.position_of(min(candidate, offered.end - 1))]), 0,
+                bands.bins.divisor};
+    if (const auto& box = bands.groups.boxes[visit.number]; bands.count.divisor > 1) {
+      const Range<int> near = meets(box.rows, rows.begin, rows.end - rows.begin)
+                                  ? bins_near<Wide<T>>(box.y, p.bins_y, rows.begin, rows.end)
+                                  : Range<int>{0, 0};
+      visit.first = near.begin * p.bins_x;
+      visit.count = (near.end - near.begin) * p.bins_x;
+    }
+    const bool visits_band = candidate < offered.end && visit.count > 0;
+    const unsigned visiting = __ballot_sync(cuda::kAllLanes, visits_band);
+    if (visits_band) visits[count + __popc(visiting & cuda::lanes_below())] = visit, bins += visit.count;
+    count += __popc(visiting);
+  }
+  __syncwarp();
+  return cuda::sum_over_warp(bins);
+}
+
+template <class T, int kWarps, bool kIsDense, bool kHasBands>
 __global__ void __launch_bounds__(kWarps* cuda::kWarp)
     add_to_bands(const __grid_constant__ Params p, const __grid_constant__ Bands<T> bands) {
   using Real = Wide<T>;
-  __shared__ int lists[kWarps][kListed + cuda::kWarp];
+  constexpr int kListed = kWarps > 1 ? 32 : 96;  // The lists share 48 KB with the bands.
+  __shared__ Visit lists[kWarps][kListed + cuda::kWarp];
   const Map& map = p.maps[0];
   const int warp = kWarps > 1 ? threadIdx.x / cuda::kWarp : 0;
   const int lane = cuda::lane_number();
-  int* listed = lists[warp];
+  Visit* visits = lists[warp];
   Real* sums = cuda::dynamic_shared<Real>() + warp * bands.pitch;
   int image = blockIdx.x;
   const int first_channel = bands.channels.peel(image) * kWarps;
@@ -51,33 +83,44 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarp)
   const int pixels = min(bands.rows, map.height - top) * map.width;
   for (int at = lane; at < pixels; at += cuda::kWarp) sums[at] = 0;
 
-  const auto [begin, end] = bands.groups.part_of(image, part);
-  for (unsigned at = begin; at < end;) {
-    int count = 0;
-    for (; at < end && count < kListed; at += cuda::kWarp) {
-      const int number = bands.groups.order[min(at + lane, end - 1)];
-      const bool visits =
-          at + lane < end && (bands.count.divisor == 1 || meets(bands.groups.boxes[number].rows, top, bands.rows));
-      const unsigned visiting = __ballot_sync(cuda::kAllLanes, visits);
-      if (visits) listed[count + __popc(visiting & cuda::lanes_below())] = number;
-      count += __popc(visiting);
-    }
-    __syncwarp();
-    const int items = count * bands.bins.divisor;
+  const Range<int> rows = {top, min(top + bands.rows, map.height)};
+  Candidates candidates(bands.groups, image, rows, {0, map.width});
+  candidates.keep_share(part, bands.groups.parts.divisor);
+  while (candidates.are_left()) {
+    const int items = list_visits<kListed>(p, bands, candidates, rows, visits);
+    const Visit* next_visit = visits;
+    Visit visit = {0, 0, 0};
+    int visit_end = 0;  // Among the items.
     const auto load = [&](int first) {
       Batch<T> batch;
+      int numbers[kLoadsInFlight], bins[kLoadsInFlight];
+      const auto item_at = [&](int t) { return min(first + t * cuda::kWarp + lane, items - 1); };
+      if constexpr (kHasBands) {
+#pragma unroll
+        for (int t = 0; t < kLoadsInFlight; ++t) {
+          while (item_at(t) >= visit_end) visit_end += (visit = *next_visit++).count;
+          numbers[t] = visit.number;
+          bins[t] = visit.first + visit.count - (visit_end - item_at(t));
+        }
+      } else {
+#pragma unroll
+        for (int t = 0; t < kLoadsInFlight; ++t) {
+          int listed = item_at(t);
+          bins[t] = bands.bins.peel(listed);
+          numbers[t] = visits[listed].number;
+        }
+      }
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t) {
-        int box = min(first + t * cuda::kWarp + lane, items - 1);
-        const int bin = bands.bins.peel(box);
-        const Long dense = Long{listed[box]} * bands.box_outputs + channel * bands.bins.divisor + bin;
+        const int bin = bins[t];
+        const Long dense = Long{numbers[t]} * bands.box_outputs + (channel * bands.bins.divisor + bin);
         batch.winners[t] = bands.winners[dense];
         if constexpr (kIsDense) {
           batch.gradients[t] = bands.gradients[dense];
         } else {
           int row = bin;
           const int column = bands.bins_x.peel(row);
-          batch.gradients[t] = bands.gradients[listed[box] * p.k + channel * p.c + row * p.y + column * p.x];
+          batch.gradients[t] = bands.gradients[numbers[t] * p.k + channel * p.c + row * p.y + column * p.x];
         }
       }
       return batch;
@@ -86,7 +129,7 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarp)
     Batch<T> next = items > 0 ? load(0) : Batch<T>{};
     for (int first = 0; first < items; first += kLoadsInFlight * cuda::kWarp) {
       const Batch<T> batch = next;
-      next = load(first + kLoadsInFlight * cuda::kWarp);
+      if (!kHasBands || first + kLoadsInFlight * cuda::kWarp < items) next = load(first + kLoadsInFlight * cuda::kWarp);
       int targets[kLoadsInFlight];
       unsigned peers[kLoadsInFlight];
 #pragma unroll
@@ -97,6 +140,7 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarp)
       }
 #pragma unroll
       for (int t = 0; t < kLoadsInFlight; ++t) {
+        if (first + t * cuda::kWarp >= items) break;
         Real gradient = widen(batch.gradients[t]);
         const bool leads = cuda::combine_peers(peers[t], gradient, [](Real a, Real b) { return a + b; });
         if (leads && targets[t] >= 0) sums[targets[t]] += gradient;
@@ -132,11 +176,14 @@ void launch(const Context& context, const Problem& problem) {
   const Long least_bands = ceil_div<Long>(map.height, greater<Long>(band_bytes / sizeof(Wide<T>) / map.width, 1));
   const Long planes = p.images * p.channels;
   const Long parts = parts_for(p, planes * least_bands, kLeastWarps, ceil_div<Long>(1024, problem.bins()));
-  const Long rows = ceil_div<Long>(map.height, greater(least_bands, kLeastWarps / (planes * parts)));
+  // A box of many bins should be shared among several warps, however small it is.
+  const Long tallest = problem.bins() < 1024 ? map.height : greater<Long>(16384 / problem.bins(), 1);
+  const Long rows = lesser(ceil_div<Long>(map.height, greater(least_bands, kLeastWarps / (planes * parts))), tallest);
   const PartialMaps partial(problem);
   Wide<T>* sums = nullptr;
   const Groups<Wide<T>> groups = make_groups<T>(
-      context, problem, parts, [&](Carver& carver) { sums = carver.take<Wide<T>>(partial.room(parts)); });
+      context, problem, grouping_for(problem, planes * ceil_div<Long>(map.height, rows) * (map.height > 64)), parts,
+      [&](Carver& carver) { sums = carver.take<Wide<T>>(partial.room(parts)); });
   const Long pitch = rows * map.width | 1;
   const Bands<T> bands{typed<T>(problem.pooled),
                        problem.winners,
@@ -153,9 +200,10 @@ void launch(const Context& context, const Problem& problem) {
                        static_cast<int>(pitch),
                        static_cast<int>(p.channels * problem.bins())};
   const Long blocks = p.images * bands.channels.divisor * parts * bands.count.divisor;
-  const bool is_dense = p.x == 1 && p.y == p.bins_x && p.c == problem.bins() && p.k == bands.box_outputs;
-  cuda::launch(context, is_dense ? add_to_bands<T, kWarps, true> : add_to_bands<T, kWarps, false>,
-               {blocks, kWarps * cuda::kWarp, kWarps * pitch * sizeof(Wide<T>)}, p, bands);
+  const auto kernel = !has_contiguous_outputs(problem) ? add_to_bands<T, kWarps, false, true>
+                      : bands.count.divisor > 1        ? add_to_bands<T, kWarps, true, true>
+                                                       : add_to_bands<T, kWarps, true, false>;
+  cuda::launch(context, kernel, {blocks, kWarps * cuda::kWarp, kWarps * pitch * sizeof(Wide<T>)}, p, bands);
   join_parts<T>(context, problem, parts, partial, sums);
 }
 

@@ -145,8 +145,8 @@ __global__ void __launch_bounds__(kThreads, 5)
   const int part = groups.parts.peel(image);
   const int channels = min(planes.channels.divisor, planes.all_channels - first_channel);
   const bool is_real = image < p.images;
-  const auto [begin, end] =
-      is_real ? groups.part_of(image, part) : Range<unsigned>{groups.starts[image], static_cast<unsigned>(p.boxes)};
+  const auto [begin, end] = is_real ? share_of(groups.of_image(image), part, groups.parts.divisor)
+                                    : Range<unsigned>{groups.starts[image], static_cast<unsigned>(p.boxes)};
   if (begin == end || (!is_real && part > 0)) return;
   T* copy = cuda::dynamic_shared<T>();
   const T* first = planes.map + image * p.maps[0].n + first_channel * p.maps[0].c;
@@ -186,7 +186,7 @@ void launch(const Context& context, const Problem& problem) {
   using cuda::Divider;
   const Planes<T> planes{typed<T>(problem.maps[0]),
                          typed<T>(problem.pooled),
-                         make_groups<T>(context, problem, parts, [](Carver&) {}),
+                         make_groups<T>(context, problem, Grouping::kByImage, parts, [](Carver&) {}),
                          Divider(slabs),
                          Divider(channels),
                          Divider(problem.pixels(0)),

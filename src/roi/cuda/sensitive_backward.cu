@@ -4,6 +4,7 @@
 // Cost:       most pixels have few such boxes or none, so this is mainly the writing of the map.
 #include "roi/cuda/repack.cuh"
 #include "roi/cuda/visitors.cuh"
+#include "roi/cuda/weights.cuh"
 
 namespace millpond::roi {
 namespace {
@@ -40,14 +41,14 @@ struct Batch {
 
 // For the first half of the block: a thread weighs one axis of one box.
 template <class Real, int kChannels>
-__device__ void weigh_batch(const Params& p, const BinTile& tile, const Box<Real>* boxes, const int* visitors,
+__device__ void weigh_batch(const Params& p, const BinTile& tile, const Groups<Real>& groups, const unsigned* visitors,
                             int count, Batch<Real, kChannels>& batch) {
   const int slot = threadIdx.x % kBatch;
   const bool is_row = threadIdx.x < kBatch;
   const int pixels = is_row ? batch.kHeight : kWarp;
   unsigned touched = 0;
   if (slot < count) {
-    const Box<Real>& box = boxes[visitors[slot]];
+    const Box<Real>& box = groups.boxes[groups.order[visitors[slot]]];
     const BoxAxis<Real> axis = is_row ? box.y : box.x;
     Real* weights = is_row ? batch.down[slot] : batch.across[slot];
 #pragma unroll 8
@@ -66,7 +67,7 @@ __device__ void weigh_batch(const Params& p, const BinTile& tile, const Box<Real
 
 // For the second half of the block.
 template <class T, int kChannels>
-__device__ void fetch_gradients(const BinMaps<T>& maps, const BinTile& tile, const int* visitors, int count,
+__device__ void fetch_gradients(const BinMaps<T>& maps, const BinTile& tile, const unsigned* visitors, int count,
                                 Batch<Wide<T>, kChannels>& batch) {
   constexpr int kBoxesAtOnce = (kTileThreads - 2 * kBatch) / kChannels;
   constexpr int kLoadsInFlight = lesser(kBatch / kBoxesAtOnce, 8);
@@ -77,7 +78,7 @@ __device__ void fetch_gradients(const BinMaps<T>& maps, const BinTile& tile, con
     T loaded[kLoadsInFlight];
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t)
-      loaded[t] = bin[visitors[min(first + t * kBoxesAtOnce, count - 1)] * maps.k];
+      loaded[t] = bin[maps.groups.order[visitors[min(first + t * kBoxesAtOnce, count - 1)]] * maps.k];
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t) batch.gradients[first + t * kBoxesAtOnce][channel] = widen(loaded[t]);
   }
@@ -131,17 +132,25 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 2 : 4)
     gather_bins(const __grid_constant__ Params p, const __grid_constant__ BinMaps<T> maps) {
   using Real = Wide<T>;
   constexpr int kRows = kSumsPerThread / kChannels;
-  __shared__ int visitors[kMostVisitors];
+  __shared__ Visitors visitors;
   __shared__ Batch<Real, kChannels> batch;
-  BinTile tile;
-  tile.image = blockIdx.x;
-  tile.left = maps.across.peel(tile.image) * kWarp;
-  tile.top = maps.down.peel(tile.image) * batch.kHeight;
-  tile.column_bin = maps.bins_x.peel(tile.image);
-  tile.row_bin = maps.bins_y.peel(tile.image);
-  tile.first_channel = maps.slabs.peel(tile.image) * kChannels;
-  tile.part = maps.groups.parts.peel(tile.image);
-  tile.channels = min(Long{kChannels}, p.channels - tile.first_channel);
+  __shared__ BinTile tile;
+  if (threadIdx.x < kWarp) {
+    BinTile own;
+    own.image = blockIdx.x;
+    own.left = maps.across.peel(own.image) * kWarp;
+    own.top = maps.down.peel(own.image) * batch.kHeight;
+    own.column_bin = maps.bins_x.peel(own.image);
+    own.row_bin = maps.bins_y.peel(own.image);
+    own.first_channel = maps.slabs.peel(own.image) * kChannels;
+    own.part = maps.groups.parts.peel(own.image);
+    own.channels = min(Long{kChannels}, p.channels - own.first_channel);
+    Candidates candidates = candidates_of(p, maps.groups, {0, own.image, own.top, own.left}, batch.kHeight, kWarp);
+    candidates.keep_share(own.part, maps.groups.parts.divisor);
+    visitors.offer(candidates);
+    if (threadIdx.x == 0) tile = own;
+  }
+  __syncthreads();
   const int warp = threadIdx.x / kWarp;
   const auto visits = [&](const Box<Real>& box) {
     return may_reach(box.y, tile.row_bin, tile.top, batch.kHeight) &
@@ -149,13 +158,13 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 2 : 4)
   };
 
   Pack<Real, kChannels> sums[kRows] = {};
-  for (auto pending = maps.groups.part_of(tile.image, tile.part); pending.begin < pending.end;) {
-    const int count = list_visitors(maps.groups, pending, visitors, visits);
+  while (visitors.are_left()) {
+    const int count = visitors.list(maps.groups, visits);
     for (int first = 0; first < count; first += kBatch) {
       const int boxes = min(kBatch, count - first);
       if (first > 0) __syncthreads();
-      threadIdx.x < 2 * kBatch ? weigh_batch(p, tile, maps.groups.boxes, visitors + first, boxes, batch)
-                               : fetch_gradients(maps, tile, visitors + first, boxes, batch);
+      threadIdx.x < 2 * kBatch ? weigh_batch(p, tile, maps.groups, visitors.positions + first, boxes, batch)
+                               : fetch_gradients(maps, tile, visitors.positions + first, boxes, batch);
       __syncthreads();
 #pragma unroll
       for (int row = 0; row < kRows; ++row) add_batch(batch, row * kTileWarps + warp, sums[row]);
@@ -182,7 +191,7 @@ void launch(const Context& context, const Problem& problem) {
   const bool copies = p.channels >= 8 && problem.outputs() > 1 << 20;
   const Long padded = padded_channels<T>(p.channels);
   T* packed = nullptr;
-  maps.groups = make_groups<T>(context, problem, parts, [&](Carver& carver) {
+  maps.groups = make_groups<T>(context, problem, grouping_for(problem, blocks), parts, [&](Carver& carver) {
     packed = carver.take<T>(copies ? p.boxes * problem.bins() * padded : 0);
     maps.parts = carver.take<Wide<T>>(maps.partial.room(parts));
   });

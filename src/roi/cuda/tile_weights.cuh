@@ -2,6 +2,7 @@
 #pragma once
 
 #include "roi/cuda/visitors.cuh"
+#include "roi/cuda/weights.cuh"
 
 namespace millpond::roi {
 
@@ -10,27 +11,28 @@ inline constexpr int kQuads = kTileWarps;
 inline constexpr int kTileHeight = 2;
 inline constexpr int kTileWidth = 2 * kQuads;
 
-struct Tile {
-  int level, image, top, left;
-};
-
 // In shared memory.
 template <class Real>
 struct TileWeights {
   // One pair of padding spreads the bins over the banks.
   static constexpr int kColumnPitch = kTileWidth + 2;
-  Real* down;               // [box][bin][2]
-  Real* across;             // [box][bin][kColumnPitch]
-  unsigned short* touched;  // [box][row bins, then column bins]: a bit for each pixel that has a weight.
+  Real* down;    // [box][bin][2]
+  Real* across;  // [box][bin][kColumnPitch]
+  // [box][each quad's columns, then the rows]: from the first bin that weighs on a pair of pixels to the last.
+  Range<int>* reaching;
 
   static int bytes_per_box(const Params& p) {
-    return (p.bins_y * kTileHeight + p.bins_x * kColumnPitch) * sizeof(Real) + (p.bins_y + p.bins_x) * sizeof(*touched);
+    return (p.bins_y * kTileHeight + p.bins_x * kColumnPitch) * sizeof(Real) + (kQuads + 1) * sizeof(*reaching);
   }
 
   __device__ TileWeights(const Params& p, int boxes)
       : down(cuda::dynamic_shared<Real>()),
         across(down + boxes * p.bins_y * kTileHeight),
-        touched(reinterpret_cast<unsigned short*>(across + boxes * p.bins_x * kColumnPitch)) {}
+        reaching(reinterpret_cast<Range<int>*>(across + boxes * p.bins_x * kColumnPitch)) {}
+
+  __device__ void clear(int boxes) const {
+    for (int at = threadIdx.x; at < boxes * (kQuads + 1); at += kTileThreads) reaching[at] = {kMaxInt, 0};
+  }
 
   // `item` counts a box's row bins and then its column bins.
   __device__ void fill(const Params& p, const Tile& tile, const Box<Real>& box, int slot, int item) const {
@@ -44,17 +46,18 @@ struct TileWeights {
     for (int at = 0; at < kTileWidth; at += 2) {
       if (at < count) cuda::store_pack(weights + at, cuda::Pack<Real, 2>{});
     }
-    touched[slot * (p.bins_y + p.bins_x) + item] =
-        weigh_pixels(p.method, is_row ? box.y : box.x, bin, size, is_row ? tile.top : tile.left, count, weights);
+    const unsigned touched =
+        weigh_pixels(kAlign, is_row ? box.y : box.x, bin, size, is_row ? tile.top : tile.left, count, weights);
+    for (unsigned pairs = (touched | touched >> 1) & 0x5555; pairs != 0; pairs &= pairs - 1) {
+      Range<int>& bins = reaching[slot * (kQuads + 1) + (is_row ? kQuads : trailing_zeros(pairs) / 2)];
+      atomicMin(&bins.begin, bin);
+      atomicMax(&bins.end, bin + 1);
+    }
   }
 
-  // From the first to the last of `count` bins that weighs on a pair of pixels.
-  __device__ Range<int> bins_on(int first_item, int count, int pair) const {
-    Range<int> range = {count, 0};
-    for (int bin = 0; bin < count; ++bin) {
-      if (touched[first_item + bin] & 3 << 2 * pair) range = {min(range.begin, bin), bin + 1};
-    }
-    return {min(range.begin, range.end), range.end};
+  __device__ Range<int> bins_on(int slot, int pair) const {
+    const Range<int> bins = reaching[slot * (kQuads + 1) + pair];
+    return {min(bins.begin, bins.end), bins.end};
   }
 };
 

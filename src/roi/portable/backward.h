@@ -16,8 +16,9 @@ enum { kMaskTile = 8, kMaskBits = 32, kLongestRun = 16 };
 MP_FN Long mask_tiles_across(Map map) { return ceil_div<Long>(map.width, kMaskTile); }
 MP_FN Long mask_tiles(Map map) { return ceil_div<Long>(map.height, kMaskTile) * mask_tiles_across(map); }
 
-MP_FN bool meets(Range<int> pixels, Long first, int count) {
-  return pixels.begin < first + count && pixels.end > first;
+template <class Int>
+MP_FN bool meets(Range<int> pixels, Int first, int count) {
+  return bool(int(pixels.begin < first + count) & int(pixels.end > first));
 }
 
 // Where each image's boxes start in the sorted order, and where the last one's end.

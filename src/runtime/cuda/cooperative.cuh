@@ -7,6 +7,7 @@
 #include <array>
 #include <atomic>
 
+#include "core/workspace.h"
 #include "runtime/call.h"
 #include "runtime/cuda/launch.cuh"
 
@@ -37,6 +38,11 @@ __device__ inline void raise_atomically(unsigned long long* to, unsigned long lo
 template <class Int, class Visit>
 __device__ void for_each_in_grid(Int count, Visit visit) {
   for (Long id = global_thread(); id < count; id += Long{gridDim.x} * kPhasedThreads) visit(static_cast<Int>(id));
+}
+
+__device__ inline void clear_in_grid(Carver::Span span) {
+  for_each_in_grid(static_cast<Long>(span.bytes / sizeof(uint4)),
+                   [&](Long at) { static_cast<uint4*>(span.memory)[at] = {}; });
 }
 
 inline int device_attribute(const Context& context, cudaDeviceAttr attribute) {

@@ -33,6 +33,16 @@ __device__ inline unsigned sum_over_lanes_below(unsigned value) {
   return sum - value;
 }
 
+// The last lane whose `first` is at most this lane's `wanted`. The firsts start at 0 and do not fall.
+template <class Int>
+__device__ int last_lane_within(Int first, Int wanted) {
+  int lane = 0;
+#pragma unroll
+  for (int step = kWarp / 2; step > 0; step /= 2)
+    lane += __shfl_sync(kAllLanes, first, lane + step) <= wanted ? step : 0;
+  return lane;
+}
+
 // The active lanes whose key equals this lane's, or this lane alone if it is not active.
 __device__ inline unsigned peers_of(unsigned key, bool active) {
   const unsigned peers = __match_any_sync(kAllLanes, key) & __ballot_sync(kAllLanes, active);

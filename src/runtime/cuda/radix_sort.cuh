@@ -36,8 +36,8 @@ struct Ledger {
 };
 
 struct Sort {
-  int count, passes, digit_bits;
-  Pairs first, second;  // The passes go back and forth between these.
+  int count, passes, digit_bits;  // No passes if it is short.
+  Pairs first, second;            // The passes go back and forth between these.
   Ledger* ledger;
 };
 
@@ -192,8 +192,7 @@ __device__ inline void move_tile(Pairs from, Pairs to, Range<int> tile, Digit di
   __syncthreads();
 }
 
-__device__ inline void run_passes(const Sort& sort) {
-  __shared__ Shared shared;
+__device__ inline void run_passes(const Sort& sort, Shared& shared) {
   const Range<int> own = stretch_of(blockIdx.x, sort.count);
   for (int pass = 0; pass < sort.passes; ++pass) {
     const Pairs from = pass % 2 == 0 ? sort.first : sort.second;
@@ -214,12 +213,46 @@ __device__ inline void run_passes(const Sort& sort) {
   }
 }
 
+// A short sort needs no passes: a pair's place is the number of pairs that come before it. A warp counts them for a
+// few of its block's pairs.
+inline constexpr int kMostCountedPairs = 2 * kTile;
+
+__device__ inline void place_by_counting(const Sort& sort, Shared& shared) {
+  constexpr int kAtOnce = 4;
+  auto* keys = reinterpret_cast<unsigned*>(shared.pairs);
+  end_phase();
+#pragma unroll 8
+  for (int at = threadIdx.x; at < sort.count; at += kThreads) keys[at] = sort.first.keys[at];
+  __syncthreads();
+  const Range<int> own = stretch_of(blockIdx.x, sort.count);
+  for (int first = own.begin + threadIdx.x / kWarp * kAtOnce; first < own.end; first += kWarps * kAtOnce) {
+    const auto pair_at = [&](int at) { return static_cast<unsigned long long>(keys[at]) << 32 | at; };
+    unsigned long long pairs[kAtOnce];
+    int before[kAtOnce] = {};
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) pairs[n] = pair_at(min(first + n, own.end - 1));
+#pragma unroll 4
+    for (int other = lane_number(); other < sort.count; other += kWarp) {
+#pragma unroll
+      for (int n = 0; n < kAtOnce; ++n) before[n] += pair_at(other) < pairs[n];
+    }
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      const int place = sum_over_warp(before[n]);
+      if (lane_number() == n && first + n < own.end)
+        sort.second.keys[place] = pairs[n] >> 32, sort.second.numbers[place] = first + n;
+    }
+  }
+}
+
 template <class Fill, class After>
 __global__ void __launch_bounds__(kThreads, 2)
     radix_sort(const Sort sort, const __grid_constant__ Fill fill, const __grid_constant__ After after) {
   const Range<int> own = stretch_of(blockIdx.x, sort.count);
   for (int at = own.begin + threadIdx.x; at < own.end; at += kThreads) fill.run(at);
-  run_passes(sort);
+  __shared__ Shared shared;
+  sort.passes > 0 ? run_passes(sort, shared) : place_by_counting(sort, shared);
+  if (sort.passes == 0 && after.count > 0) end_phase();
   for_each_in_grid(after.count, [&](Long id) { after.run(id); });
 }
 
@@ -233,14 +266,17 @@ template <class Fill, class After>
 void sort_between(Launcher& launcher, const SortJob& job, const Fill& fill, const After& after) {
   if (job.count == 0 || job.count > radix::kMostPairs || forced_kernel() == "portable")
     return sort_in_turn(launcher, job, fill, after);
+  const bool is_short = job.count <= radix::kMostCountedPairs;
   const int passes = ceil_div(job.key_bits(), radix::kDigitBits);
-  radix::Sort sort{static_cast<int>(job.count),      passes,
-                   ceil_div(job.key_bits(), passes), {job.keys, job.numbers},
-                   {job.sorted_keys, job.order},     static_cast<radix::Ledger*>(job.scratch)};
-  if (passes % 2 == 0) std::swap(sort.first, sort.second);
+  radix::Sort sort{static_cast<int>(job.count), is_short ? 0 : passes,        ceil_div(job.key_bits(), passes),
+                   {job.keys, job.numbers},     {job.sorted_keys, job.order}, static_cast<radix::Ledger*>(job.scratch)};
+  if (!is_short && passes % 2 == 0) std::swap(sort.first, sort.second);
   const auto filling = fill(sort.first.keys, sort.first.numbers);
   launch_phases<radix::radix_sort<std::decay_t<decltype(filling)>, After>>(
-      launcher.context(), ceil_div<Long>(greater(job.count, after.count), 2 * radix::kThreads), sort, filling, after);
+      launcher.context(),
+      greater(ceil_div<Long>(job.count, is_short ? 2 * kWarp : 2 * radix::kThreads),
+              ceil_div<Long>(after.count, 2 * radix::kThreads)),
+      sort, filling, after);
 }
 
 }  // namespace millpond::cuda

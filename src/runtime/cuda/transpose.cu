@@ -1,8 +1,8 @@
 // Copies between tensors whose axes lie in different orders.
-// Owner:      a block owns a tile that is long along the fastest axis of each tensor. It reads the tile in the order of
-//             one, and writes it in the order of the other.
-// Repeatable: nothing is summed.
-// Cost:       each element passes through shared memory once.
+// Owner:      a block owns a few tiles, each long along the fastest axis of both tensors. It reads a tile in the order
+//             of one, and writes it in the order of the other.
+// Repeatable: nothing is summed. The last tile along an axis overlaps its neighbour, and both write the same bits.
+// Cost:       all tiles are whole, so a thread works out its places in one and uses them for all.
 #include <algorithm>
 #include <array>
 
@@ -17,62 +17,78 @@ constexpr int kThreads = 256;
 constexpr int kTurns = 8;
 constexpr int kTileElements = kTurns * kThreads;
 
-// One tensor's view of the tiles, with its fastest axis first.
+// One tensor's view of a tile, with its fastest axis first.
 struct Side {
   Divider sides[kAxes];
-  int axes[kAxes];  // Their numbers in the walk.
-  int lengths[kAxes], strides[kAxes];
+  int strides[kAxes];
   int pitches[kAxes];  // In shared memory.
 };
 
 struct Transposition {
   Side from, to;
   Divider tiles[kAxes];
+  int sides[kAxes], last_corners[kAxes];
+  int2 strides[kAxes];  // In `from` and `to`.
+  int tile_count, tile_elements;
 };
 
-// Calls `visit(turn, offset in the tensor, offset in shared memory)` for this thread's elements of the block's tile.
-template <class Visit>
-__device__ void for_each_element(const Transposition& t, const Side& side, Visit visit) {
-  int tile = blockIdx.x;
-  const int last = t.tiles[2].peel(tile);
-  const int middle = t.tiles[1].peel(tile);
-  int corner = 0;
-  int room[kAxes];
+// This thread's elements of any tile. Past the end of one it takes the last again.
+struct Places {
+  int far[kTurns], near[kTurns];
+
+  __device__ Places(const Side& side, int elements) {
 #pragma unroll
-  for (int n = 0; n < kAxes; ++n) {
-    const int first = (side.axes[n] == 0 ? tile : side.axes[n] == 1 ? middle : last) * side.sides[n].divisor;
-    corner += first * side.strides[n];
-    room[n] = min(side.sides[n].divisor, side.lengths[n] - first);
-  }
-#pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    int c = turn * kThreads + threadIdx.x;
-    const int a = side.sides[0].peel(c);
-    const int b = side.sides[1].peel(c);
-    if (a < room[0] && b < room[1] && c < room[2]) {
-      visit(turn, corner + a * side.strides[0] + b * side.strides[1] + c * side.strides[2],
-            a * side.pitches[0] + b * side.pitches[1] + c * side.pitches[2]);
+    for (int turn = 0; turn < kTurns; ++turn) {
+      int c = lesser<int>(turn * kThreads + threadIdx.x, elements - 1);
+      const int a = side.sides[0].peel(c);
+      const int b = side.sides[1].peel(c);
+      far[turn] = a * side.strides[0] + b * side.strides[1] + c * side.strides[2];
+      near[turn] = a * side.pitches[0] + b * side.pitches[1] + c * side.pitches[2];
     }
   }
+};
+
+__device__ int2 corner_of(const Transposition& t, int tile) {
+  int2 corner = {0, 0};
+#pragma unroll
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    const int first = min(t.tiles[axis].peel(tile) * t.sides[axis], t.last_corners[axis]);
+    corner.x += first * t.strides[axis].x;
+    corner.y += first * t.strides[axis].y;
+  }
+  return corner;
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Transposition t, const T* from, T* to) {
-  __shared__ T tile[kTileElements * 3 / 2 + 1];  // An odd pitch may add half.
+__global__ void __launch_bounds__(kThreads, 4)
+    transpose(const __grid_constant__ Transposition t, const T* from, T* to) {
+  __shared__ T staged[kTileElements * 3 / 2];  // An odd pitch may add half.
+  const Places reading(t.from, t.tile_elements);
   T values[kTurns];
-  int places[kTurns];
+  int2 corner;
+  const auto load = [&](int tile) {
+    corner = corner_of(t, tile);
 #pragma unroll
-  for (int& place : places) place = kTileElements * 3 / 2;
-  for_each_element(t, t.from, [&](int turn, int far, int near) {
-    values[turn] = *advanced(from, far);
-    places[turn] = near;
-  });
+    for (int turn = 0; turn < kTurns; ++turn) values[turn] = *advanced(from + corner.x, reading.far[turn]);
+  };
+  load(blockIdx.x);
+  const Places writing(t.to, t.tile_elements);
+  const auto is_own = [&](int turn) { return turn * kThreads + static_cast<int>(threadIdx.x) < t.tile_elements; };
+  for (int next = blockIdx.x + gridDim.x;; next += gridDim.x) {
 #pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    if (places[turn] < kTileElements * 3 / 2) tile[places[turn]] = values[turn];
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (is_own(turn)) staged[reading.near[turn]] = values[turn];
+    }
+    T* written = to + corner.y;
+    if (next < t.tile_count) load(next);
+    __syncthreads();
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (is_own(turn)) *advanced(written, writing.far[turn]) = staged[writing.near[turn]];
+    }
+    if (next >= t.tile_count) return;
+    __syncthreads();
   }
-  __syncthreads();
-  for_each_element(t, t.to, [&](int /*turn*/, int far, int near) { *advanced(to, far) = tile[near]; });
 }
 
 using Numbers = std::array<Long, kAxes>;
@@ -125,17 +141,25 @@ bool copy_in_tiles(const Context& context, const Walk& walk, std::size_t element
   const auto side_of = [&](const Order& order, const Numbers& strides) {
     Side side{};
     for (int n = 0; n < kAxes; ++n) {
-      const int axis = side.axes[n] = order[n];
+      const int axis = order[n];
       side.sides[n] = Divider(sides[axis]);
-      side.lengths[n] = static_cast<int>(shape[axis]);
       side.strides[n] = static_cast<int>(strides[axis]);
       side.pitches[n] = static_cast<int>(pitches[axis]);
     }
     return side;
   };
   Transposition t{side_of(from_order, from_strides), side_of(to_order, to_strides)};
-  Long blocks = 1;
-  for (int axis = 0; axis < kAxes; ++axis) blocks *= (t.tiles[axis] = Divider(ceil_div(shape[axis], sides[axis]))).divisor;
+  t.tile_count = t.tile_elements = 1;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    t.tiles[axis] = Divider(ceil_div(shape[axis], sides[axis]));
+    t.sides[axis] = static_cast<int>(sides[axis]);
+    t.last_corners[axis] = static_cast<int>(shape[axis] - sides[axis]);
+    t.strides[axis] = {static_cast<int>(from_strides[axis]), static_cast<int>(to_strides[axis])};
+    t.tile_count *= t.tiles[axis].divisor;
+    t.tile_elements *= t.sides[axis];
+  }
+  const Long blocks =
+      ceil_div<Long>(t.tile_count, clamped<Long>(ceil_div<Long>(t.tile_count, kBusyThreads / kThreads), 1, 8));
   with_type_of_size(element_bytes, [&](auto element) {
     using T = decltype(element);
     launch(context, transpose<T>, {blocks, kThreads}, t, typed<T>(from), typed<T>(to));

@@ -36,10 +36,9 @@ struct Table {
   unsigned* counts;
 
   void carve(Carver& carver, const Params& p) {
-    const bool needs_counts = is_additive(p.options.reduce) ? p.options.reduce == kMean || p.options.include_self == 0
-                                                            : p.has_record != 0 || !Scalar<T>::kIsFloat;
+    const bool has_counts = is_additive(p.options.reduce) ? needs_counts(p) : p.has_record != 0 || !Scalar<T>::kIsFloat;
     cells = carver.take<Cell<T>>(directory.cells);
-    counts = carver.take<unsigned>(needs_counts ? directory.cells : 0);
+    counts = carver.take<unsigned>(has_counts ? directory.cells : 0);
     directory.columns = carver.taken();
   }
 };
@@ -47,17 +46,19 @@ struct Table {
 template <class T>
 __device__ void sum_integers(const Params& p, const Members<T>& members, const Table<T>& table,
                              const Targets<T>& targets) {
-  meet_members(p, members, table.directory, [&](const Arrivals<T>& own) {
+  const bool counts_rows = table.counts == nullptr || !table.directory.is_sparse();
+  meet_members(members, table.directory, [&](const Arrivals<T>& own) {
+    const bool is_crowded = crowds_its_cells(own.cells[0], members.row_length());
 #pragma unroll
     for (int n = 0; n < kMembersPerThread; ++n) {
-      const bool counts = own.cells[n] == counting_cell(members, table.directory, own.cells[n]);
-      add_to_cell(table.cells, counts ? table.counts : nullptr, own.cells[n],
-                  Pack<Cell<T>, 1>{static_cast<Cell<T>>(widen(own.values[n]))}, members.inner.divisor);
+      const unsigned cell = own.cells[n];
+      unsigned* count = counts_rows ? row_count(table.counts, members, cell) : table.counts + cell;
+      add_to_cell(table.cells, count, cell, Pack<Cell<T>, 1>{static_cast<Cell<T>>(widen(own.values[n]))}, is_crowded);
     }
   });
   table.directory.for_each_cell([&](unsigned cell, unsigned target) {
     conclude_target(kSum, p, members, targets, target, {static_cast<Wide<T>>(table.cells[cell]), 0, 0},
-                    table.counts != nullptr ? table.counts[counting_cell(members, table.directory, cell)] : 1);
+                    table.counts != nullptr ? table.counts[counts_rows ? members.src.inner.quotient(cell) : cell] : 1);
   });
 }
 
@@ -66,7 +67,7 @@ __device__ void find_extremes(const Params& p, const Members<T>& members, const 
                               const Targets<T>& targets) {
   const int reduce = seeks_least(p.options.reduce) ? kMin : kMax;
   const auto meet = [&](auto visit) {
-    meet_members(p, members, table.directory, [&](const Arrivals<T>& own) {
+    meet_members(members, table.directory, [&](const Arrivals<T>& own) {
       const auto seen = own.look_up(table.cells);
 #pragma unroll
       for (int n = 0; n < kMembersPerThread; ++n) {
@@ -95,7 +96,7 @@ template <class T>
 __global__ void __launch_bounds__(cuda::kPhasedThreads, 2)
     meet_by_atomics(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
                     const __grid_constant__ Table<T> table, const __grid_constant__ Targets<T> targets) {
-  clear_table(p, members, table.directory);
+  clear_table(members, table.directory);
   cuda::end_phase();
   if constexpr (!Scalar<T>::kIsFloat) {
     if (is_additive(p.options.reduce)) return sum_integers(p, members, table, targets);

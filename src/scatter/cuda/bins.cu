@@ -1,6 +1,7 @@
-// Scatter reductions into a few targets, as in a histogram, without a sort.
-// Owner:      a warp owns a stretch of src and a copy of all targets in shared memory; then a warp owns each target.
-// Repeatable: lanes that hit one bin combine in lane order; warps, and then blocks, combine in order. The stretches
+// Scatter reductions into a few targets, as in a histogram or a batch of them, without a sort.
+// Owner:      a warp owns a stretch of src and a copy of its targets in shared memory; then a few threads own each
+// target. Repeatable: lanes that hit one bin combine in lane order; warps, and then blocks, combine in order. The
+// stretches
 //             depend on the shape alone.
 // Cost:       src and the index are read once.
 #include "runtime/cuda/launcher.cuh"
@@ -38,30 +39,48 @@ __device__ B joined(int reduce, const B& a, const B& b) {
   return {combine(reduce, a.members(), b.members()), a.count + b.count};
 }
 
+// Each batch has `blocks` blocks.
+struct Batches {
+  int members, targets, target_bits;
+  int stretch;  // A warp's members.
+  cuda::Divider blocks;
+};
+
+template <class T, class B>
+__device__ void conclude_bin(int reduce, const Params& p, const Members<T>& members, const Targets<T>& targets,
+                             int target, B total) {
+  const Three at = members.target_at(target);
+  const Partial<Wide<T>> all[1] = {total.members()};
+  targets.template store<true>(reduce, p, at, targets.template load_self<1>(p, at, total.count > 0), all, total.count);
+}
+
 template <class T, int kReduce>
 __global__ void __launch_bounds__(kThreads)
-    fill_bins(const __grid_constant__ Params p, const __grid_constant__ Members<T> members, int targets,
-              int target_bits, int stretch, Bin<Wide<T>, kReduce>* results) {
+    fill_bins(const __grid_constant__ Params p, const __grid_constant__ Members<T> members, const Batches batches,
+              Bin<Wide<T>, kReduce>* results) {
   using B = Bin<Wide<T>, kReduce>;
   constexpr int N = kMembersPerThread;
   const int reduce = reduction_of<kReduce>(p);
   const int warp = threadIdx.x / cuda::kWarp;
+  const int targets = batches.targets;
+  int batch = blockIdx.x;
+  const int block = batches.blocks.peel(batch);
   B* all = cuda::dynamic_shared<B>();
   B* bins = all + warp * targets;
   for (int bin = cuda::lane_number(); bin < targets; bin += cuda::kWarp) bins[bin] = B(no_members<Wide<T>>(reduce));
   __syncwarp();
 
-  const int begin = (blockIdx.x * kWarps + warp) * stretch;
-  const int end = min(begin + stretch, members.count);
+  const int begin = batch * batches.members + (block * kWarps + warp) * batches.stretch;
+  const int end = min(begin + batches.stretch, (batch + 1) * batches.members);
   for (int first = begin; first < end; first += N * cuda::kWarp) {
     T values[N];
     unsigned bin[N];
     unsigned entries[N];
-    members.read(p, first + cuda::lane_number(), cuda::kWarp, end, values, bin, entries);
+    members.read(first + cuda::lane_number(), cuda::kWarp, end, values, bin, entries);
 #pragma unroll
     for (int n = 0; n < N; ++n) {
       const bool active = bin[n] != kNoTarget;
-      const unsigned peers = cuda::peers_of(bin[n], target_bits, active);
+      const unsigned peers = cuda::peers_of(bin[n] -= batch * targets, batches.target_bits, active);
       const Wide<T> scale = kReduce == kSum ? term_scale<Wide<T>>(p.options) : 1;
       B mine(partial_of(reduce, times(widen(values[n]), scale), entries[n]));
       const bool leads = cuda::combine_peers(
@@ -75,49 +94,54 @@ __global__ void __launch_bounds__(kThreads)
   for (int bin = threadIdx.x; bin < targets; bin += kThreads) {
     B total = all[bin];
     for (int other = 1; other < kWarps; ++other) total = joined(reduce, total, all[other * targets + bin]);
-    results[bin * gridDim.x + blockIdx.x] = total;
+    results[(batch * targets + bin) * batches.blocks.divisor + block] = total;
   }
 }
 
+// 2^team_bits threads join the blocks' results for one target.
 template <class T, int kReduce>
-__global__ void __launch_bounds__(cuda::kWarp)
-    join_bins(const __grid_constant__ Params p, const Members<T> members, int blocks,
+__global__ void __launch_bounds__(kThreads)
+    join_bins(const __grid_constant__ Params p, const __grid_constant__ Members<T> members, int blocks, int team_bits,
               const Bin<Wide<T>, kReduce>* results, const Targets<T> targets) {
   using B = Bin<Wide<T>, kReduce>;
   const int reduce = reduction_of<kReduce>(p);
-  const int share = ceil_div(blocks, cuda::kWarp);
+  const Long target = cuda::global_thread() >> team_bits;
+  const int member = threadIdx.x & ((1 << team_bits) - 1);
+  const int share = target < target_count(&p) ? ((blocks - 1) >> team_bits) + 1 : 0;
   B total(no_members<Wide<T>>(reduce));
 #pragma unroll 8
-  for (int block = threadIdx.x * share; block < min((threadIdx.x + 1) * share, blocks); ++block) {
-    total = joined(reduce, total, results[blockIdx.x * blocks + block]);
-  }
-  if (!cuda::combine_peers(cuda::kAllLanes, total, [&](const B& a, const B& b) { return joined(reduce, a, b); }))
-    return;
-  const Three at = members.target_at(blockIdx.x);
-  const Partial<Wide<T>> all[1] = {total.members()};
-  targets.template store<true>(reduce, p, at, targets.template load_self<1>(p, at, total.count > 0), all, total.count);
+  for (int block = member * share; block < min((member + 1) * share, blocks); ++block)
+    total = joined(reduce, total, results[target * blocks + block]);
+  const unsigned team = cuda::kAllLanes >> (cuda::kWarp - (1 << team_bits)) << (cuda::lane_number() - member);
+  if (cuda::combine_peers(team, total, [&](const B& a, const B& b) { return joined(reduce, a, b); }) && share > 0)
+    conclude_bin(reduce, p, members, targets, target, total);
 }
 
 template <class T, int kReduce>
 void launch(const Context& context, const Problem& given) {
   using B = Bin<Wide<T>, kReduce>;
   const Params& p = given.params;
-  const auto targets = static_cast<int>(target_count(&p));
-  const Long count = p.entries * given.lanes();
+  const Long count = independent_batches(p);
+  const Long targets = target_count(&p) / count;
+  const Long members = p.entries * given.lanes() / count;
   // A warp's stretch must repay the clearing and joining of its bins.
   constexpr Long kStep = kMembersPerThread * cuda::kWarp;
-  const Long stretch = ceil_div(greater<Long>(ceil_div<Long>(count, kMostBlocks * kWarps), targets), kStep) * kStep;
-  const auto blocks = static_cast<int>(ceil_div(count, stretch * kWarps));
+  const Long blocks =
+      clamped<Long>(members / (kWarps * greater(targets, kStep)), 1, greater<Long>(kMostBlocks / count, 1));
+  const Batches batches{static_cast<int>(members), static_cast<int>(targets), cuda::bits_for(targets),
+                        static_cast<int>(ceil_div(members, blocks * kWarps * cuda::kWarp) * cuda::kWarp),
+                        cuda::Divider(blocks)};
+  const int team_bits = lesser(cuda::bits_for(ceil_div<Long>(blocks, 4)), 5);
   B* results = nullptr;
   cuda::Launcher launcher(context);
   run_staged(
-      launcher, given, [&](Carver& carver) { results = carver.take<B>(Long{targets} * blocks); },
+      launcher, given, [&](Carver& carver) { results = carver.take<B>(target_count(&p) * blocks); },
       [&](const Problem& problem) {
-        const Members<T> members(context, problem);
-        cuda::launch(context, fill_bins<T, kReduce>, {blocks, kThreads, kWarps * targets * sizeof(B)}, p, members,
-                     targets, cuda::bits_for(targets), static_cast<int>(stretch), results);
-        cuda::launch(context, join_bins<T, kReduce>, {targets, cuda::kWarp}, p, members, blocks, results,
-                     Targets<T>(problem, 1));
+        const Members<T> all(context, problem);
+        cuda::launch(context, fill_bins<T, kReduce>, {count * blocks, kThreads, kWarps * targets * sizeof(B)}, p, all,
+                     batches, results);
+        cuda::launch(context, join_bins<T, kReduce>, cuda::grid_for(target_count(&p) << team_bits, kThreads), p, all,
+                     static_cast<int>(blocks), team_bits, results, Targets<T>(problem, 1));
       });
 }
 
@@ -134,7 +158,8 @@ void with_bin_type(const Problem& problem, Visit&& visit) {
 bool bins_applies(const Problem& problem) {
   Long bytes = 0;
   with_bin_type(problem, [&](auto element, auto reduce) { bytes = sizeof(Bin<Wide<decltype(element)>, reduce()>); });
-  return has_countable_members(problem) && kWarps * target_count(&problem.params) * bytes <= cuda::kSharedBytes;
+  return has_countable_members(problem) &&
+         kWarps * target_count(&problem.params) / independent_batches(problem.params) * bytes <= cuda::kSharedBytes;
 }
 
 void run_bins(const Context& context, const Problem& problem) {

@@ -19,20 +19,24 @@ bool has_narrow_rows(const Problem& problem) { return row_bytes(problem) <= 32; 
 
 // A few hundred entries are quicker in the one launch of the next rule.
 bool suits_bins(const Problem& problem) {
-  return has_narrow_rows(problem) && !(problem.params.entries <= 256 && scan_applies(problem));
+  const Params& p = problem.params;
+  const bool fills_blocks =
+      independent_batches(p) == 1 || p.options.dim_length >= greater<Long>(256, 2 * p.keying.limit);
+  return fills_blocks && has_narrow_rows(problem) && !(problem.params.entries <= 256 && scan_applies(problem));
 }
 
 // A sort and its sums take several launches, and atomics on one target take turns.
 bool is_small_and_uncrowded(const Problem& problem) {
   const Params& p = problem.params;
-  return greater(p.entries, p.slots) * problem.lanes() <= 3 << 20 && p.entries <= 1024 * p.slots;
+  return greater(p.entries, p.slots) * problem.lanes() <= (p.inner <= 64 ? 4 << 20 : 3 << 20) &&
+         p.entries <= 1024 * p.slots;
 }
 
 // A table costs a pass over all targets, or if it is sparse four bytes for each.
 bool fills_its_table(const Problem& problem) {
   const Params& p = problem.params;
   return is_sparse(problem) ? p.entries > 4096 && target_count(&p) <= 1 << 26 && p.entries * problem.lanes() <= 1 << 21
-                            : p.slots <= 16 * p.entries;
+                            : p.slots <= (target_count(&p) <= 1 << 24 ? 16 : 2) * p.entries;
 }
 
 // Integers have no tuned kernel that sorts.
@@ -41,18 +45,27 @@ bool suits_atomics(const Problem& problem) {
   return (is_narrow && fills_its_table(problem)) || is_small_and_uncrowded(problem);
 }
 
+// Beyond the L2 cache its table costs more than a sort.
+bool suits_claims(const Problem& problem) {
+  const Params& p = problem.params;
+  return (is_sparse(problem) || (p.in_place != 0 && p.slots > p.entries)) && problem.lanes() <= 48 &&
+         p.entries <= 5 << 17;
+}
+
+// Unless they are of independent batches, each slice of a large table reads all members again.
 bool suits_fixed_point(const Problem& problem) {
   const Params& p = problem.params;
-  // Atomics beyond the L2 cache are slow, and a row of several columns shares the cost of a sort.
-  const bool is_cached = p.inner < 4 || target_count(&p) <= 1 << 22;
-  const bool repays_cells = is_sparse(problem) ? fills_its_table(problem) : p.slots <= 4 * p.entries && is_cached;
-  return (p.inner <= 8 && repays_cells) || is_small_and_uncrowded(problem);
+  const Long slices = fixed_point_slices(problem);
+  const bool has_few_slices = slices <= (p.inner < 4 ? 6 * independent_batches(p) : 2);
+  return !is_sparse(problem) &&
+         ((p.inner <= 8 && p.slots <= 4 * p.entries && has_few_slices) || is_small_and_uncrowded(problem));
 }
 
 // With more entries a busy slot is slow, 45 us against 19 on an H100, and a table is one launch too.
 bool suits_scan(const Problem& problem) {
   const bool has_table = (atomics_applies(problem) || fixed_point_applies(problem)) && is_small_and_uncrowded(problem);
-  return is_mini_batch(problem) && (problem.params.entries <= 4096 || !has_table);
+  const Params& p = problem.params;
+  return is_mini_batch(problem) && (p.entries <= lesser<Long>(4096, 64 * p.slots) || !has_table);
 }
 
 constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
@@ -61,6 +74,7 @@ constexpr Rule<Problem> kReduce[] = {
     {"bins", bins_applies, suits_bins, run_bins, "all targets fit in shared memory"},
     {"scan", scan_applies, suits_scan, run_scan, "one launch"},
     {"atomics", atomics_applies, suits_atomics, run_atomics, "the order cannot show, and a sort would not be repaid"},
+    {"claims", claims_applies, suits_claims, run_claims, "most entries have their slots to themselves"},
     {"fixed_point", fixed_point_applies, suits_fixed_point, run_fixed_point, "integers add the same in any order"},
     {"sorted", sorted_applies, always, run_sorted, "each row is read once, in vectors"},
     kPortable,

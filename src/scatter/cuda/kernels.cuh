@@ -19,7 +19,12 @@ void run_atomics(const Context& context, const Problem& problem);
 
 // fixed_point.cu
 bool fixed_point_applies(const Problem& problem);
+Long fixed_point_slices(const Problem& problem);
 void run_fixed_point(const Context& context, const Problem& problem);
+
+// claims.cu
+bool claims_applies(const Problem& problem);
+void run_claims(const Context& context, const Problem& problem);
 
 // bins.cu
 bool bins_applies(const Problem& problem);
@@ -37,9 +42,21 @@ void run_spread(const Context& context, const Problem& problem);
 // portable.cu
 void run_portable_on_cuda(const Context& context, const Problem& problem);
 
-// Whether only the targets that have members should be visited. A record is written for every target anyway.
-inline bool is_sparse(const Problem& problem) {
-  return problem.params.has_record == 0 && problem.params.slots > 4 * problem.params.entries;
+// A batch whose items each have their own index, as in scatter_add along the last axis, is many small problems: the
+// members of one reach only its own targets. Returns their number.
+inline Long independent_batches(const Params& p) {
+  const Long batches = p.entries / greater<Long>(p.options.dim_length, 1);
+  return p.outer == 1 && p.options.entry_step == 1 && batches * p.keying.limit == p.slots ? greater<Long>(batches, 1)
+                                                                                          : 1;
+}
+
+// Whether only the targets that have members should be visited.
+inline bool is_sparse(const Problem& problem) { return problem.params.slots > 4 * problem.params.entries; }
+
+// For the kernels that do so: the record of a target without members is all zeros.
+inline void clear_record(const Context& context, const Problem& problem) {
+  if (problem.tallies == nullptr) return;
+  cuda::check(cudaMemsetAsync(problem.tallies, 0, problem.record_words * sizeof(unsigned), cuda::stream_of(context)));
 }
 
 // Whether every row of every tensor is whole, aligned 16-byte vectors.
@@ -54,6 +71,9 @@ inline bool rows_are_vectors(const Problem& problem) {
     const Three s = strides[role];
     if (s.inner != 1 || s.row % lanes != 0 || s.outer % lanes != 0) return false;
     if (!cuda::is_aligned(problem.data[role], cuda::kVectorBytes)) return false;
+  }
+  for (int axis = 0; axis < p.outer_walk.rank; ++axis) {
+    if ((p.outer_walk.from[axis] | p.outer_walk.to[axis]) % lanes != 0) return false;
   }
   return p.inner % lanes == 0;
 }

@@ -9,7 +9,6 @@
 namespace millpond::scatter {
 namespace {
 
-constexpr int kChunkBits = 6;
 // Small, as a block lives until its longest group is done.
 constexpr int kThreads = 64;
 
@@ -31,6 +30,20 @@ struct Sorted {
   cuda::Divider vectors, owners;
   int threads;
 };
+
+// Short chunks make up for having few owners, each of which would have many members to wait for.
+int chunk_bits_for(const Problem& problem) {
+  const Params& p = problem.params;
+  const Long vectors = ceil_div<Long>(problem.lanes() * size_of(problem.dtype), cuda::kVectorBytes);
+  return p.entries * vectors <= 32 * cuda::kBusyThreads && p.entries >= 24 * p.slots ? 4 : 6;
+}
+
+// A copy moves the empty slots faster than their owners would, most of all if the rows are not vectors.
+SortedEntries share_out(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool is_mostly_empty = p.slots > (rows_are_vectors(problem) ? 16 : 3) * p.entries;
+  return {problem, chunk_bits_for(problem), skips_empty_slots(p) || is_mostly_empty};
+}
 
 constexpr bool uses_factor(int reduce) { return reduce == kProd || reduce == kLogSumExp; }
 
@@ -76,7 +89,7 @@ __device__ void add_chunks(const Params& p, const Sorted<T>& sorted, Three lane,
 // At level 0 the owners are groups; above it they are chunks.
 template <class T, int V, bool kAdjacent, int kReduce, bool kRecords>
 __global__ void __launch_bounds__(kThreads)
-    reduce_sorted(const __grid_constant__ Params p, const Sorted<T> sorted, const Targets<T> targets) {
+    reduce_sorted(const __grid_constant__ Params p, Sorted<T> sorted, Targets<T> targets) {
   const int reduce = reduction_of<kReduce>(p);
   int number = blockIdx.x * kThreads + threadIdx.x;
   if (number >= sorted.threads) return;
@@ -85,6 +98,11 @@ __global__ void __launch_bounds__(kThreads)
   const Columns<V, kAdjacent> columns{sorted.vectors.divisor, sorted.vectors.quotient(p.inner - 1 - at.inner) + 1};
   at.row = sorted.owners.peel(number);
   at.outer = number;
+  if (p.outer_walk.rank > 0) {
+    const Offsets lane = offsets_at(&p.outer_walk, number);
+    targets.self = targets.out += lane.from;
+    sorted.src += lane.to;
+  }
   const Group group = p.level == 0 ? group_of(sorted.keys, sorted.starts, &p, at.row)
                                    : Group{at.row, chunk_members(sorted.keys, &p, at.row)};
   const auto end = static_cast<unsigned>(group.members.end);
@@ -97,13 +115,13 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int v = 0; v < V; ++v) total[v] = no_members<Wide<T>>(reduce);
   for (unsigned begin = end - count; begin < end;) {
-    const Stretch stretch = next_stretch(begin, end, p.level == 0 ? p.levels : p.level - 1, kChunkBits);
+    const Stretch stretch = next_stretch(begin, end, p.level == 0 ? p.levels : p.level - 1, p.chunk_bits);
     if (stretch.level == 0) {
       add_members<T, V, kAdjacent, kReduce>(p, sorted, at, columns, stretch, total);
     } else {
       add_chunks<T, V, kAdjacent, kReduce, kRecords>(p, sorted, at, columns, stretch, total);
     }
-    begin += stretch.count << (stretch.level * kChunkBits);
+    begin += stretch.count << (stretch.level * p.chunk_bits);
   }
   if (p.level == 0) return targets.template store<kRecords>(reduce, p, at, old, total, count, columns);
 
@@ -120,7 +138,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class T, int V, bool kAdjacent, int kReduce, bool kRecords>
 void launch(const Context& context, const Problem& given) {
   cuda::Launcher launcher(context);
-  SortedEntries entries(given, kChunkBits);
+  SortedEntries entries = share_out(given);
   const int reduce = given.params.options.reduce;
   const Long partials = entries.chunk_count() * given.lanes();
   ChunkArrays<Wide<T>> chunks{};
@@ -132,6 +150,7 @@ void launch(const Context& context, const Problem& given) {
   run_staged(launcher, given, carve, [&](const Problem& problem) {
     entries.fill(launcher, problem);
     Params& p = entries.params;
+    if (p.by_entries != 0) clear_record(context, problem);
     const auto launch_level = [&](int level, Long owners) {
       p.level = level;
       const Sorted<T> sorted{problem.input<T>(kSrc),
@@ -155,9 +174,9 @@ void launch(const Context& context, const Problem& given) {
 bool sorted_applies(const Problem& problem) {
   const Params& p = problem.params;
   const Long vectors = problem.lanes() / (rows_are_vectors(problem) ? cuda::kVectorBytes / size_of(problem.dtype) : 1);
-  const SortedEntries entries(problem, kChunkBits);
+  const SortedEntries entries = share_out(problem);
   return is_float(problem.dtype) &&
-         greater(owner_count(&entries.params), p.entries >> kChunkBits) * vectors < kMaxInt - kThreads;
+         greater(owner_count(&entries.params), p.entries >> chunk_bits_for(problem)) * vectors < kMaxInt - kThreads;
 }
 
 void run_sorted(const Context& context, const Problem& problem) {

@@ -37,15 +37,14 @@ struct Directory {
 };
 
 template <class T>
-__device__ void clear_table(const Params& p, const Members<T>& members, const Directory& directory) {
-  cuda::for_each_in_grid(static_cast<Long>(directory.columns.bytes / sizeof(uint4)),
-                         [&](Long at) { static_cast<uint4*>(directory.columns.memory)[at] = {}; });
+__device__ void clear_table(const Members<T>& members, const Directory& directory) {
+  cuda::clear_in_grid(directory.columns);
   if (!directory.is_sparse()) return;
   cuda::for_each_in_grid(members.count, [&](int cell) {
     T value[1];
     unsigned target[1];
     unsigned entry[1];
-    members.read(p, cell, 0, members.count, value, target, entry);
+    members.read(cell, 0, members.count, value, target, entry);
     directory.target_by_cell[cell] = target[0];
     if (target[0] != kNoTarget) directory.cell_by_target[target[0]] = cell;
   });
@@ -68,11 +67,11 @@ struct Arrivals {
 
 // A whole phase: calls `visit(arrivals)` until every member has arrived. A warp's lanes call it together.
 template <class T, class Visit>
-__device__ void meet_members(const Params& p, const Members<T>& members, const Directory& directory, Visit visit) {
+__device__ void meet_members(const Members<T>& members, const Directory& directory, Visit visit) {
   for (int first = blockIdx.x * kMembersPerBlock; first < members.count; first += gridDim.x * kMembersPerBlock) {
     Arrivals<T> own;
     unsigned entries[kMembersPerThread];
-    members.read(p, first + threadIdx.x, cuda::kPhasedThreads, members.count, own.values, own.cells, entries);
+    members.read(first + threadIdx.x, cuda::kPhasedThreads, members.count, own.values, own.cells, entries);
 #pragma unroll
     for (unsigned& cell : own.cells) cell = directory.cell_of(cell);
     visit(own);
@@ -80,28 +79,51 @@ __device__ void meet_members(const Params& p, const Members<T>& members, const D
   cuda::end_phase();
 }
 
-// The targets of a row all have as many members, so where their cells are side by side only the first counts them.
+inline bool needs_counts(const Params& p) { return p.options.reduce == kMean || p.options.include_self == 0; }
+
+// The targets of a row all have as many members, so only its first counts them. Null for the others.
 template <class T>
-__device__ unsigned counting_cell(const Members<T>& members, const Directory& directory, unsigned cell) {
-  return directory.is_sparse() ? cell : members.inner.quotient(cell) * members.inner.divisor;
+__device__ unsigned* row_count(unsigned* counts, const Members<T>& members, unsigned cell) {
+  if (counts == nullptr) return nullptr;
+  int row = cell & kMaxInt;
+  return members.src.inner.peel(row) == 0 ? counts + row : nullptr;
 }
 
-// Adds to a cell's sums, and to its count if there is one. Atomics on one address take turns, so a warp whose lanes
-// share cells, as with a sorted index, adds up first. Every lane must call it.
-template <class Word, int N>
-__device__ void add_to_cell(Word* sums, unsigned* counts, unsigned cell, Pack<Word, N> terms, int row_length) {
-  const bool repeats = cell == __shfl_up_sync(cuda::kAllLanes, cell, row_length) && cuda::lane_number() >= row_length;
-  unsigned peers = 1;
-  if (__popc(__ballot_sync(cuda::kAllLanes, repeats)) >= cuda::kWarp / 4) {
-    peers = cuda::peers_of(cell, cell != kNoTarget);
-    if (!cuda::combine_peers(peers, terms, [](auto a, const auto& b) { return cuda::add_to(a, b), a; })) return;
-  }
-  if (cell == kNoTarget) return;
+// Atomics on one address take turns, so a warp whose lanes share cells, as with a sorted index, should add up first.
+// The atomics of a longer row go together anyway.
+__device__ inline bool crowds_its_cells(unsigned cell, int row_length) {
+  const bool repeats = cell == __shfl_up_sync(cuda::kAllLanes, cell, row_length) && cell != kNoTarget;
+  const int count = __popc(__ballot_sync(cuda::kAllLanes, repeats && cuda::lane_number() >= row_length));
+  return count >= (row_length <= 2 ? cuda::kWarp / 4 : greater(cuda::kWarp - row_length, cuda::kWarp / 2));
+}
+
+// An atomic instruction costs by the sectors that it touches, so two lanes carry the two limbs of one cell.
+template <class Word>
+__device__ void add_limb_pairs(Word* sums, unsigned cell, Pack<Word, 2> terms) {
+  const int limb = cuda::lane_number() % 2;
 #pragma unroll
-  for (int n = 0; n < N; ++n) {
-    if (terms[n] != 0) cuda::add_atomically(sums + Long{cell} * N + n, terms[n]);
+  for (int half = 0; half < 2; ++half) {
+    const int lane = (half * cuda::kWarp + cuda::lane_number()) / 2;
+    const unsigned theirs = __shfl_sync(cuda::kAllLanes, cell, lane);
+    const Word high = __shfl_sync(cuda::kAllLanes, terms[0], lane);
+    const Word low = __shfl_sync(cuda::kAllLanes, terms[1], lane);
+    if (theirs != kNoTarget) cuda::add_atomically(cuda::advanced(sums, theirs * 2 + limb), limb == 0 ? high : low);
   }
-  if (counts != nullptr) cuda::add_atomically(counts + cell, __popc(peers));
+}
+
+// Adds to a cell's sums, and to `count` if there is one. A warp's lanes call it together.
+template <class Word, int N>
+__device__ void add_to_cell(Word* sums, unsigned* count, unsigned cell, Pack<Word, N> terms, bool is_crowded) {
+  unsigned peers = 1;
+  if (is_crowded) {
+    peers = cuda::peers_of(cell, cell != kNoTarget);
+    if (!cuda::combine_peers(peers, terms, [](auto a, const auto& b) { return cuda::add_to(a, b), a; }))
+      cell = kNoTarget;
+  }
+  if constexpr (N == 2) add_limb_pairs(sums, cell, terms);
+  if (cell == kNoTarget) return;
+  if (N == 1 && terms[0] != 0) cuda::add_atomically(cuda::advanced(sums, cell), terms[0]);
+  if (count != nullptr) cuda::add_atomically(count, __popc(peers));
 }
 
 template <class T>
@@ -127,7 +149,7 @@ void run_with_table(const Context& context, const Problem& given, Table table) {
   };
   cuda::Launcher launcher(context);
   run_staged(launcher, given, carve, [&](const Problem& problem) {
-    if (sparse) copy_self_to_out(launcher, problem);
+    if (sparse) copy_self_to_out(launcher, problem), clear_record(context, problem);
     const Long blocks =
         greater(ceil_div<Long>(count, kMembersPerBlock), ceil_div<Long>(directory.cells, cuda::kPhasedThreads));
     cuda::launch_phases<kKernel>(context, blocks, problem.params, Members<T>(context, problem), table,

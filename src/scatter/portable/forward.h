@@ -86,6 +86,7 @@ template <class T, class In, class Order, class Chunks, class P>
 MP_FN Partial<Wide<T>> reduce_members(In src, Order order, Chunks chunks, P p, Three lane, Range<Long> members,
                                       int levels) {
   const int reduce = p->options.reduce;
+  const Long walked = walked_offsets(p, lane.outer).to;
   Partial<Wide<T>> total = no_members<Wide<T>>(reduce);
   for (Long at = members.begin; at < members.end;) {
     const Stretch stretch = next_stretch(unsigned(at), unsigned(members.end), levels, p->chunk_bits);
@@ -95,7 +96,7 @@ MP_FN Partial<Wide<T>> reduce_members(In src, Order order, Chunks chunks, P p, T
       if (stretch.level > 0) {
         next = chunks[chunk_position(p, first_chunk + item, lane)];
       } else {
-        const T member = src[offset_of({lane.outer, Long(order[item]), lane.inner}, p->src)];
+        const T member = src[walked + offset_of({lane.outer, Long(order[item]), lane.inner}, p->src)];
         next = partial_of_src(reduce, p->options, widen(member), unsigned(order[item]));
       }
       total = combine(reduce, total, next);
@@ -151,13 +152,15 @@ MP_FN void scatter_groups(In self, In src, Keys keys, Keys order, Keys starts, C
   if (group.slot < 0) return;
   at.row = group.slot;
   const Long count = group.members.end - group.members.begin;
-  const T old = self[offset_of(at, p->self)];
+  const Long walked = walked_offsets(p, at.outer).from;
+  const T old = self[walked + offset_of(at, p->self)];
   Outcome<Wide<T>> outcome = {0, 0, 0, 0};
   if (count > 0) {
     const Partial<Wide<T>> members = reduce_members<T>(src, order, chunks, p, at, group.members, p->levels);
     outcome = conclude(reduce, p->options, members, count, widen(old));
   }
-  if (count > 0 || p->in_place == 0) out[offset_of(at, p->out)] = count > 0 ? narrow<T>(outcome.value) : T(old);
+  if (count > 0 || p->in_place == 0)
+    out[walked + offset_of(at, p->out)] = count > 0 ? narrow<T>(outcome.value) : T(old);
   write_record(reduce, tallies, factors, p, at, outcome);
 }
 

@@ -37,7 +37,15 @@ struct Params {
   int levels, level;
   int chunk_bits, unused;
   Keying keying;
+  // For an update in place whose lanes do not reduce to two axes: the offsets of `outer` in self and in src. Only the
+  // kernels that sort read it.
+  Walk outer_walk;
 };
+
+template <class P>
+MP_FN Offsets walked_offsets(P p, Long outer) {
+  return p->outer_walk.rank > 0 ? offsets_at(&p->outer_walk, outer) : Offsets{0, 0};
+}
 
 template <class P>
 MP_FN Three element_at(P p, Long rows, Long id) {

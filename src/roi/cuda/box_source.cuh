@@ -1,0 +1,76 @@
+// A small problem would spend longer on a launch that reads its boxes than its kernel spends on reading them itself.
+#pragma once
+
+#include "roi/cuda/kernels.cuh"
+#include "roi/launches.h"
+#include "runtime/cuda/launcher.cuh"
+#include "runtime/cuda/teams.cuh"
+
+namespace millpond::roi {
+
+template <class T>
+struct BoxSource {
+  const Box<Wide<T>>* boxes;  // Null if they have not been read.
+  const void* rows;
+  bool rows_are_wide;
+  cuda::FaultFlag faults;
+
+  BoxSource() = default;
+  BoxSource(const Context& context, const Problem& problem, const Box<Wide<T>>* boxes)
+      : boxes(boxes),
+        rows(problem.rows),
+        rows_are_wide(problem.box_dtype != problem.dtype),
+        faults(cuda::fault_flag(context)) {}
+
+  // For upright 2-D boxes.
+  __device__ Box<Wide<T>> at(const Params& p, int number) const {
+    if (boxes != nullptr) return boxes[number];
+    __builtin_assume(p.is_3d == 0 && p.method != kAlignRotated);
+    if (sizeof(T) == 2 && !rows_are_wide) return read_box<T>(static_cast<const T*>(rows), faults, &p, number);
+    return read_box<Wide<T>>(static_cast<const Wide<T>*>(rows), faults, &p, number);
+  }
+
+  // One member reads it into the team's shared memory.
+  __device__ const Box<Wide<T>>& at(const Params& p, int number, cuda::Team& team) const {
+    Box<Wide<T>>* box = team.take<Box<Wide<T>>>(1);
+    if (team.member == 0) *box = at(p, number);
+    team.sync();
+    return *box;
+  }
+};
+
+// The tensors of a forward pass.
+template <class T>
+struct Tensors {
+  const T* maps[kMostLevels];
+  BoxSource<T> boxes;
+  T* output;
+  int* winners;
+};
+
+// Asks for the call's workspace, of which `carve` takes the kernel's own part.
+template <class T, class Carve>
+Tensors<T> prepare_forward(const Context& context, const Problem& problem, Carve&& carve) {
+  const Params& p = problem.params;
+  const bool reads_ahead = problem.outputs() > 1 << 23 || p.boxes > 4096;
+  Box<Wide<T>>* boxes = nullptr;
+  carve_workspace(context, [&](Carver& carver) {
+    boxes = carver.take<Box<Wide<T>>>(reads_ahead ? p.boxes : 0);
+    carve(carver);
+  });
+  cuda::Launcher launcher(context);
+  if (reads_ahead) read_boxes<T>(launcher, problem, boxes);
+  Tensors<T> tensors{{}, {context, problem, boxes}, typed<T>(problem.pooled), problem.winners};
+  for (int level = 0; level < p.levels; ++level) tensors.maps[level] = typed<T>(problem.maps[level]);
+  return tensors;
+}
+
+// For a box that gives NaN, or that is too large for a kernel's lists.
+template <class T>
+__device__ __noinline__ void pool_slowly(const Params& p, const Tensors<T>& tensors, int number, int channel, int bin) {
+  const Box<Wide<T>> box = tensors.boxes.at(p, number);
+  pool_element<T>(tensors.maps[box.level], box, tensors.output, tensors.winners, &p,
+                  (number * p.channels + channel) * bins_per_box(&p) + bin);
+}
+
+}  // namespace millpond::roi

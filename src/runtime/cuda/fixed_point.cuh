@@ -1,0 +1,176 @@
+// Floats as integers, which add up the same in any order, and so by atomics. If all terms fit one scale, as they do
+// unless they differ by a factor of some 2^50, their sums are exact. Otherwise each sum takes its own scale from the
+// largest of its terms, and the others are rounded `term_bits` below that.
+#pragma once
+
+#include <limits>
+
+#include "core/workspace.h"
+#include "runtime/cuda/cooperative.cuh"
+#include "runtime/cuda/peers.cuh"
+
+namespace millpond::cuda {
+
+using Limb = unsigned long long;
+
+inline int term_bits_for(Long most_terms) { return 62 - bits_for(most_terms); }
+
+// How large a sum's terms are. A sum of zeros is -0 only if all of them are.
+enum Size : unsigned { kNothing, kNegativeZero, kPositiveZero, kFirstExponent };
+
+template <class W>
+struct FixedPoint {
+  static constexpr int kLimbs = sizeof(W) / sizeof(float);
+  static constexpr int kBias = std::numeric_limits<W>::max_exponent - 1;
+  static constexpr unsigned kNotFinite = kFirstExponent + 2 * kBias + 1;
+  // Beside an infinity or a NaN the sum only counts them, by sign, in its two halves. A NaN counts as both.
+  static constexpr Limb kAbove = 1, kBelow = Limb{1} << 32;
+  using Limbs = Pack<Limb, kLimbs>;
+
+  int term_bits;
+  W limb, inverse_limb;  // 2^term_bits
+
+  explicit FixedPoint(Long most_terms)
+      : term_bits(term_bits_for(most_terms)), limb(Long{1} << term_bits), inverse_limb(1 / limb) {}
+
+  __device__ static unsigned size_of(W value) {
+    if (value == 0) return signbit(value) ? kNegativeZero : kPositiveZero;
+    using Bits = std::conditional_t<kLimbs == 1, unsigned, Limb>;
+    return kFirstExponent + (bit_cast<Bits>(fabs(value)) >> (std::numeric_limits<W>::digits - 1) & (2 * kBias + 1));
+  }
+
+  __device__ int shift_for(unsigned size) const {
+    return term_bits - 1 + kBias - static_cast<int>(size - kFirstExponent);
+  }
+
+  // With one more limb, of what the others leave over.
+  __device__ bool holds_exactly(unsigned least_size, unsigned size) const {
+    return size < kNotFinite && size <= least_size + (kLimbs + 1) * term_bits - std::numeric_limits<W>::digits;
+  }
+
+  __device__ Limbs encode(W value, unsigned size, Limb& left_over) const {
+    left_over = 0;
+    if (size == kNotFinite) return {isnan(value) ? kAbove + kBelow : !isinf(value) ? 0 : value > 0 ? kAbove : kBelow};
+    return split(scalbn(value, shift_for(size)), left_over);
+  }
+
+  __device__ Limbs split(W scaled, Limb& left_over) const {
+    Limbs limbs;
+#pragma unroll
+    for (int n = 0; n < kLimbs; ++n) {
+      limbs[n] = llrint(scaled);
+      scaled = (scaled - rint(scaled)) * limb;
+    }
+    if (scaled != 0) left_over = llrint(scaled);
+    return limbs;
+  }
+
+  __device__ static void add_limbs(Limb* sums, Long cell, Limbs limbs) {
+#pragma unroll
+    for (int n = 0; n < kLimbs; ++n) {
+      if (limbs[n] != 0) add_atomically(sums + cell * kLimbs + n, limbs[n]);
+    }
+  }
+
+  __device__ W decode(Limbs limbs, Limb left_over, unsigned size) const {
+    if (size < kFirstExponent) return size == kPositiveZero ? W(0) : -W(0);
+    if (size == kNotFinite)
+      return limbs[0] < kBelow ? infinity() : limbs[0] % kBelow == 0 ? -infinity() : not_a_number();
+    return scalbn(join(limbs, left_over), -shift_for(size));
+  }
+
+  __device__ W join(Limbs limbs, Limb left_over) const {
+    W scaled = static_cast<long long>(left_over);
+#pragma unroll
+    for (int n = kLimbs - 1; n >= 0; --n) scaled = static_cast<long long>(limbs[n]) + scaled * inverse_limb;
+    return scaled;
+  }
+};
+
+// The least and the greatest size of some terms that are not zero, each kept as a maximum in half of a word.
+struct Sizes {
+  unsigned halves = 0;
+
+  __device__ void join(unsigned other) { halves = __vmaxu2(halves, other); }
+  __device__ void add(unsigned size) { join(size >= kFirstExponent ? ~size << 16 | size : 0); }
+  __device__ unsigned least() const { return ~halves >> 16; }
+  __device__ unsigned greatest() const { return greater<unsigned>(halves & 0xffff, kFirstExponent); }
+
+  __device__ void join_block() {
+    __shared__ unsigned by_warp[kWarp];
+    const auto join_warp = [&] {
+      for (int distance = 1; distance < kWarp; distance *= 2) join(__shfl_xor_sync(kAllLanes, halves, distance));
+    };
+    join_warp();
+    if (lane_number() == 0) by_warp[threadIdx.x / kWarp] = halves;
+    __syncthreads();
+    join(by_warp[lane_number() % (kPhasedThreads / kWarp)]);
+    join_warp();
+  }
+};
+
+// Multiplies by a power of two that may be beyond the type's range.
+template <class W>
+struct Shift {
+  W halves[2];
+
+  __device__ explicit Shift(int bits) { halves[0] = scalbn(W(1), bits / 2), halves[1] = scalbn(W(1), bits - bits / 2); }
+  __device__ W operator()(W value) const { return value * halves[0] * halves[1]; }
+};
+
+// A table of sums, for the phases of one launch. Atomics are slow beyond the L2 cache, so it should fit there.
+template <class W>
+struct FixedSums {
+  using Format = FixedPoint<W>;
+  static constexpr int kCellsPerMark = 32;
+  static constexpr Long kCellBytes = sizeof(typename Format::Limbs);
+
+  Format format;
+  Limb* sums;
+  Limb* extras;  // On one scale, what the sums leave over. Otherwise each cell's size.
+  Byte* marks;   // Few terms leave anything over, so the extras are read only where one is set.
+  unsigned* sizes_by_block;
+
+  // All of it must start as zeros.
+  void carve(Carver& carver, Long cells) {
+    sums = carver.take<Limb>(cells * Format::kLimbs);
+    extras = carver.take<Limb>(cells);
+    marks = carver.take<Byte>(ceil_div<Long>(cells, kCellsPerMark));
+  }
+
+  // Ends a phase in which the threads saw all terms. Returns the size that suits every cell, or kNothing.
+  __device__ unsigned common_size(Sizes seen) const {
+    seen.join_block();
+    if (threadIdx.x == 0) sizes_by_block[blockIdx.x] = seen.halves;
+    end_phase();
+    if (threadIdx.x < gridDim.x) seen.join(sizes_by_block[threadIdx.x]);
+    seen.join_block();
+    return format.holds_exactly(seen.least(), seen.greatest()) ? seen.greatest() : kNothing;
+  }
+
+  __device__ void add_left_over(unsigned cell, Limb left_over) const {
+    add_atomically(extras + cell, left_over);
+    marks[cell / kCellsPerMark] = 1;
+  }
+
+  struct Cell {
+    typename Format::Limbs limbs;
+    Limb extra;
+  };
+
+  __device__ Cell read(unsigned cell, unsigned common) const {
+    const auto limbs = load_pack<Format::kLimbs>(sums + Long{cell} * Format::kLimbs);
+    return {limbs, common == kNothing || marks[cell / kCellsPerMark] != 0 ? extras[cell] : 0};
+  }
+
+  __device__ W total_of(const Cell& cell, unsigned common, const Shift<W>& unscale) const {
+    return common != kNothing ? unscale(format.join(cell.limbs, cell.extra)) : format.decode(cell.limbs, 0, cell.extra);
+  }
+
+  __device__ void clear(unsigned cell, const Cell& held) const {
+    store_pack(sums + Long{cell} * Format::kLimbs, typename Format::Limbs{});
+    if (held.extra != 0) extras[cell] = 0;
+  }
+};
+
+}  // namespace millpond::cuda
