@@ -1,5 +1,5 @@
-"""The speed guard for a GPU. Fails if a benchmark row, as a ratio to this run's copy floor, is over 10% slower than in
-the record for this kind of GPU. With --renew it writes that record."""
+"""The speed guard for a GPU. Fails if a model's layer or a problem of the sweep, as a ratio to this run's copy floor,
+is over 10% slower than in the record for this kind of GPU. With --renew it writes that record."""
 
 import json
 import pathlib
@@ -12,6 +12,7 @@ import torch
 import millpond
 from millpond._bench.clock import Clock
 from millpond._bench.contest import floors, train_step
+from millpond._bench.sweeps import sweep
 from millpond._bench.workloads import WORKLOADS, Problem
 
 ALLOWED, MOST_TRIES = 1.1, 3
@@ -22,7 +23,8 @@ def ratios(clock: Clock, problem: Problem) -> dict[str, float]:
         return problem.call(millpond, *inputs)
 
     output = forward(*problem.inputs)
-    steps = {"infer": lambda: forward(*problem.inputs), "train": lambda: train_step(forward, problem.inputs, output)}
+    grad = problem.arrange_grad(output)
+    steps = {"infer": lambda: forward(*problem.inputs), "train": lambda: train_step(forward, problem.inputs, grad)}
     return {mode: clock.median(steps[mode]) / floor for mode, floor in floors(clock, problem, output.nbytes).items()}
 
 
@@ -46,7 +48,7 @@ def main(renew: bool) -> int:
     record = {} if renew else json.loads(path.read_text())
     clock = Clock("cuda")
     slowdowns: dict[str, float] = {}
-    for workload in WORKLOADS:
+    for workload in (*WORKLOADS, *sweep(seed=0)):
         for variant in workload.variants:
             torch.manual_seed(0)
             label, problem = workload.label(*variant), workload.make("cuda", *variant, 1)

@@ -74,6 +74,7 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--contestants", default="torch,millpond,enabled", help=f"any of {','.join(_CONTESTANTS)}")
     bench.add_argument("--only", default="", metavar="REGEX", help="the rows whose family/name/dtype/layout matches")
     bench.add_argument("--sweep", action="store_true", help="random problems in place of well-known models' layers")
+    bench.add_argument("--seed", type=int, default=0, help="which problems --sweep draws")
     bench.add_argument("--host", action="store_true", help="the host time of calls on tiny tensors")
     bench.add_argument("--steps", action="store_true", help="training steps of whole models, eager and compiled")
     bench.add_argument("--recorded", metavar="FILE", help="an earlier --json file, for the peers that are not run")

@@ -11,6 +11,8 @@ from unittest import mock
 
 import pytest
 
+from millpond._bench.contest import contest, reference
+from millpond._bench.sweeps import sweep
 from millpond._cli import main
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -94,6 +96,20 @@ def test_bench_writes_its_rows_and_chart(tmp_path):
     (row,) = json.loads(rows.read_text())
     assert row["enabled"]["wrong"] is False
     assert "densenet_transition" in chart.read_text()
+
+
+def test_a_seed_draws_its_own_sweep():
+    first, again, other = ([each.label(*each.variants[0]) for each in sweep(seed)] for seed in (1, 1, 2))
+    assert first == again and len(set(first)) == 180 and not set(first) & set(other)
+
+
+@pytest.mark.parametrize("family", ["pool", "roi", "scatter"])
+def test_the_sweeps_problems_agree_with_stock(family):
+    for workload in (each for each in sweep(seed=0, shrink=512) if each.family == family):
+        ((dtype, layout),) = workload.variants
+        problem = workload.make("cpu", dtype, layout, 1)
+        result = contest(mock.Mock(), "enabled", problem, reference(problem, dtype))
+        assert result["wrong"] is False, workload.name
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/graphs.md", "docs/operators.md", "docs/migration.md"])

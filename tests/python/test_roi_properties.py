@@ -135,6 +135,52 @@ def test_thousands_of_boxes_on_a_small_map(device, method, channels, count):
     assert_close(torch.autograd.grad(y, x, grad)[0], pullback(totals), scale=4 + pullback(abs(totals)).max())
 
 
+def gradient_and_stocks(name, x, boxes, grad, **options):
+    """For problems too large for the oracle, torchvision computes in float64."""
+    wide = x.double().requires_grad_()
+    expected = getattr(torchvision.ops, name)(wide, boxes.double(), grad.shape[2:], **options)
+    actual = getattr(millpond, name)(x.requires_grad_(), boxes, grad.shape[2:], **options)
+    return torch.autograd.grad(actual, x, grad)[0], array(torch.autograd.grad(expected, wide, grad.double())[0])
+
+
+def small_boxes(rng, count, shape, device):
+    corners = np.round(rng.uniform(0, 1, (count, 2)) * shape[:1:-1] * 4) / 4 + 1 / 64
+    rows = np.concatenate(
+        [rng.integers(shape[0], size=(count, 1)), corners, corners + rng.integers(1, 30, (count, 2))], 1
+    )
+    return torch.tensor(rows, dtype=torch.float32, device=device)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "shape", "count", "size"),
+    [
+        pytest.param("roi_align", "pixels", (2, 1, 700, 900), 30000, 4, id="boxes_in_cells"),
+        pytest.param("roi_align", "tiles", (1, 32, 500, 600), 20000, 2, id="tiles_over_cells"),
+        pytest.param("roi_align", "tiles", (3, 256, 40, 50), 2500, 8, id="several_rounds"),
+        pytest.param("roi_align", "fixed_point", (2, 7, 600, 500), 9000, 4, id="fixed_point_in_slices"),
+        pytest.param("roi_pool", "planes", (2, 16, 300, 1200), 700, 4, id="bands_of_a_wide_map"),
+    ],
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
+def test_gradient_of_thousands_of_boxes_on_a_large_map(cuda, name, kernel, shape, count, size, layout):
+    x = torch.randn(shape, device=cuda).contiguous(memory_format=layout)
+    boxes = small_boxes(np.random.default_rng(count), count, shape, cuda)
+    grad = torch.randn(count, shape[1], size, size, device=cuda)
+    with forcing(kernel):
+        assert_close(*gradient_and_stocks(name, x, boxes, grad, **({"sampling_ratio": 1} if "align" in name else {})))
+
+
+@pytest.mark.parametrize("largest", [1e30, math.inf, math.nan])
+def test_a_huge_term_in_fixed_point_harms_no_other_pixel(cuda, largest):
+    x, grad = torch.randn(1, 2, 40, 40, device=cuda), torch.randn(3, 2, 4, 4, device=cuda)
+    boxes = x.new_tensor(
+        [[0, 1.125, 1.125, 9.125, 9.125], [0, 20.125, 20.125, 28.125, 28.125], [0, 22.5, 21.5, 31.5, 30.5]]
+    )
+    grad[0, 1, 2, 2] = largest
+    with forcing("fixed_point"):
+        assert_close(*gradient_and_stocks("roi_align", x, boxes, grad, sampling_ratio=1), scale=4)
+
+
 @pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
 @pytest.mark.parametrize("method", UPRIGHT[2:])
 @pytest.mark.parametrize(("channels", "sides"), [(19, (13, 9)), (16, (52, 53))])

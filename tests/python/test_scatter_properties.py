@@ -61,7 +61,7 @@ def draw_problem(rng, device):
     entries = pick(rng, [1, 7, 100, 700, 700, 5000, 40000])
     widths = [(), (), (1,), (3,), (8,), (16,), (17,), (2, 4)] + [(136,), (264,)] * (entries <= 700)
     before, after = pick(rng, [(), (), (), (1,), (3,)]), pick(rng, widths[:5] if entries > 5000 else widths)
-    slots, dim = pick(rng, [1, 2, 30, 300, pick(rng, [3, 5]) * min(entries, 700)]), len(before)
+    slots, dim = pick(rng, [1, 2, 30, 300, pick(rng, [3, 5, 5, 17]) * min(entries, 700)]), len(before)
     src_shape = (*before, entries, *after)
     varies = pick(rng, [lambda axis: axis == dim] * 3 + [lambda axis: axis <= dim, lambda axis: True])
     values = rng.random([length if varies(axis) else 1 for axis, length in enumerate(src_shape)]) ** pick(rng, [1, 4])

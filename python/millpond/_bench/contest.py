@@ -100,7 +100,7 @@ def _measure(
     promises = [(output.dtype, _form(output)) == expected.kind, torch.equal(output, forward(*problem.inputs))]
     result: dict[str, Any] = {"infer": clock.median(lambda: forward(*problem.inputs))}
     if expected.grad is not None:
-        grad = torch.empty_like(output).copy_(expected.grad)
+        grad = problem.arrange_grad(torch.empty_like(output).copy_(expected.grad))
 
         def step() -> list[Tensor]:
             return train_step(forward, problem.inputs, grad)

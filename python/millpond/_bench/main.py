@@ -39,7 +39,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
     chosen = [
         (label, workload, dtype, layout)
-        for workload in (sweeps.sweep(shrink) if args.sweep else workloads.WORKLOADS + graph_workloads.WORKLOADS)
+        for workload in (
+            sweeps.sweep(args.seed, shrink) if args.sweep else workloads.WORKLOADS + graph_workloads.WORKLOADS
+        )
         for dtype, layout in workload.variants
         if re.search(args.only, label := workload.label(dtype, layout)) and (device, dtype) != ("mps", torch.float64)
     ]

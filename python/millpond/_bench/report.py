@@ -37,6 +37,11 @@ def _ratio(rows: Sequence[Row], mode: str, above: str, below: str) -> str | None
     )
 
 
+def _is_slower(row: Row, name: str) -> bool:
+    """By more than the clock's noise: a tenth, and 3 microseconds."""
+    return any(row[name][mode] > 1.1 * row["torch"][mode] + 3 for mode in MODES if mode in row["torch"])
+
+
 def summary(rows: Sequence[Row]) -> Iterator[str]:
     """Geometric means and ranges. A family gets none unless all of its rows were right."""
     for family in dict.fromkeys(row["family"] for row in rows):
@@ -48,6 +53,9 @@ def summary(rows: Sequence[Row]) -> Iterator[str]:
                     *((peer, name) for peer in ("torch", "sparse", "cudnn", "onnxruntime", "best peer")),
                 ]
                 yield f"{family} {mode}: " + "; ".join(filter(None, (_ratio(own, mode, *pair) for pair in pairs)))
+            if "torch" in own[0]:
+                slower = sum(_is_slower(row, name) for row in own)
+                yield f"{family}: {name} is slower than eager on {slower} of {len(own)} rows"
 
 
 def chart(rows: Sequence[Row], title: str, path: str) -> None:

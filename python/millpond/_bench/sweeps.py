@@ -1,5 +1,6 @@
-"""Seeded random problems, to show that speed does not depend on the shapes of well-known models."""
+"""Seeded random problems over the whole range of each argument. A row's name spells its problem out."""
 
+import dataclasses
 import math
 import random
 from collections.abc import Iterator
@@ -12,50 +13,102 @@ from millpond._bench import workloads
 from millpond._bench.workloads import Problem, Workload
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_PER_FAMILY = 60
 
 
-def _between(rng: random.Random, low: float, high: float) -> int:
-    """Uniform in the logarithm."""
-    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+@dataclasses.dataclass
+class _Draw:
+    rng: random.Random
+    scale: float
+
+    @property
+    def most_elements(self) -> float:
+        return 6e7 * self.scale
+
+    @property
+    def most_steps(self) -> float:
+        """Keeps stock's time under a tenth of a second."""
+        return 3e9 * math.pow(self.scale, 1.5)
+
+    def between(self, low: float, high: float) -> int:
+        """Uniform in the logarithm."""
+        return round(math.exp(self.rng.uniform(math.log(low), math.log(max(low, high)))))
 
 
-def _pool(rng: random.Random, name: str, scale: float) -> Workload:
-    rank, channels = rng.choice([1, 2, 2, 2, 2, 3]), rng.choice([_between(rng, 3, 2048), 8 * _between(rng, 1, 256)])
-    elements = _between(rng, 4e6 * scale, 1e8 * scale)
-    longest = min((elements / channels) ** (1 / rank), {1: 20000, 2: 300, 3: 64}[rank])
-    sides = [_between(rng, min(14, longest), longest) + 3 for _ in range(rank)]
+def _spelled(*parts: object) -> str:
+    return ",".join("x".join(map(str, part)) if isinstance(part, tuple | list) else str(part) for part in parts)
+
+
+def _other_layout(grad: Tensor) -> Tensor:
+    return workloads.laid_out(grad, "nhwc" if grad.is_contiguous() else "nchw")
+
+
+def _channel_slice(grad: Tensor) -> Tensor:
+    """As the backward pass of torch.cat hands it on."""
+    return torch.cat([grad, grad], 1)[:, : grad.shape[1]]
+
+
+def _as_image(rng: random.Random, workload: Workload) -> Workload:
+    variants = [(rng.choice(_FLOATS), rng.choice(["nchw", "nhwc"]))]
+    arrange = rng.choice([None] * 4 + [_other_layout, _channel_slice])
+    if arrange is None:
+        return dataclasses.replace(workload, variants=variants)
+    return Workload(
+        workload.family,
+        f"{workload.name},{arrange.__name__[1:]}",
+        lambda *settings: dataclasses.replace(workload.make(*settings), arrange_grad=arrange),
+        variants,
+    )
+
+
+def _pool(draw: _Draw) -> Workload | None:
+    rng, between = draw.rng, draw.between
+    rank, elements = rng.choice([1, 2, 2, 2, 3]), between(1e6 * draw.scale, draw.most_elements)
+    channels = rng.choice([between(1, 2048), 8 * between(1, 128)])
+    longest = min((elements / channels) ** (1 / rank), {1: 30_000, 2: 1500, 3: 128}[rank])
+    sides = [between(7, longest) for _ in range(rank)]
     shape = (max(round(elements / channels / math.prod(sides)), 1), channels, *sides)
-    kind = rng.choice(["max", "max", "max", "avg", "avg", "adaptive_max", "adaptive_avg"])
+    kind = rng.choice(["max"] * 4 + ["avg"] * 3 + ["lp", "adaptive_max", "adaptive_avg", "adaptive_avg"])
     operator = f"{kind}_pool{rank}d"
-    if kind.startswith("adaptive"):
-        workload = workloads.pool(name, operator, shape, [rng.choice([1, 2, 3, 5, 7]) for _ in sides])
-    else:
-        sizes = [2, 2, 3, 3, 3] + [4, 5, 7] * (rank < 3)
-        kernel = [rng.choice(sizes)] * rank if rng.random() < 0.6 else [rng.choice(sizes) for _ in sides]
-        step = rng.choice([1, 2, 2, 9])
-        options: dict[str, Any] = {"ceil_mode": rng.random() < 0.2}
-        if kind == "max" and rng.random() < 0.25 and min(sides) > 13:
-            options["dilation"] = 2
-        padding = [k // 2 for k in kernel] if rng.random() < 0.5 else 0
-        workload = workloads.pool(name, operator, shape, kernel, [min(step, k) for k in kernel], padding, **options)
-    workload.variants = [(rng.choice(_FLOATS), rng.choice(["nchw", "nhwc"]) if rank > 1 else "nchw")]
-    return workload
+    options: dict[str, Any] = {}
+    arguments: list[Any] = [[between(1, 1.5 * side) for side in sides]]
+    if not kind.startswith("adaptive"):
+        widest = rng.choice([3, 7, {1: 5000, 2: 100, 3: 12}[rank]])
+        kernel = [between(2, min(widest, side)) for side in sides]
+        kernel = [min(kernel)] * rank if rng.random() < 0.5 else kernel
+        step = rng.choice([1, 2, 4, widest])
+        stride = [min(step, length) for length in kernel]
+        if elements * math.prod(kernel) / math.prod(stride) > draw.most_steps:
+            return None
+        if kind == "lp":
+            arguments = [2, kernel[0], stride[0]] if rank == 1 else [2, tuple(kernel), tuple(stride)]
+        else:
+            arguments = [kernel, stride, rng.choice([0, [length // 2 for length in kernel]])]
+            options |= {"ceil_mode": True} if rng.random() < 0.2 else {}
+        if kind == "max" and rng.random() < 0.25:
+            options["dilation"] = between(1, min(8, *((side - 1) // k for side, k in zip(sides, kernel, strict=True))))
+    name = _spelled(operator, shape, *arguments, *(f"{key}={value}" for key, value in options.items()))
+    return _as_image(rng, workloads.pool(name, operator, shape, *arguments, **options))
 
 
-def _roi(rng: random.Random, name: str, scale: float) -> Workload:
-    operator = rng.choice(["roi_align", "roi_align", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"])
-    size, batch, stride = rng.choice([2, 3, 5, 7, 7, 14]), rng.choice([1, 2, 4, 8]), rng.choice([4, 8, 16])
-    channels = _between(rng, 3, 2304)
-    channels = max(channels // size**2, 1) * size**2 if operator.startswith("ps_") else channels
-    longest = min(math.sqrt(1e8 * scale / batch / channels), 256)
-    height, width = (_between(rng, 14, longest) for _ in range(2))
-    boxes = _between(rng, 3, min(12000, 1e8 * scale / channels / size**2))
-    largest = _between(rng, 2 * stride, min(height, width) * stride)
+def _roi(draw: _Draw) -> Workload | None:
+    rng, between = draw.rng, draw.between
+    operator = rng.choice(["roi_align"] * 4 + ["roi_pool", "ps_roi_align", "ps_roi_pool"])
+    is_sensitive = operator.startswith("ps_")
+    size = rng.choice([3, 7] if is_sensitive else [7, 14, between(2, 256)])
+    per_box = between(1, 80 if is_sensitive else 2048) * size**2
+    channels = per_box if is_sensitive else per_box // size**2
+    batch, stride = between(1, 32), rng.choice([1, 4, 16])
+    height, width = (between(14, min(math.sqrt(draw.most_elements / batch / channels), 1200)) for _ in range(2))
+    boxes = between(1, min(20_000, draw.most_elements / per_box) / batch)
+    largest = between(4, min(height, width))
+    is_in_range = 1e5 * draw.scale <= boxes * batch * per_box <= draw.most_elements
+    if not is_in_range or boxes * batch * channels * largest**2 > draw.most_steps:
+        return None
     options = {"sampling_ratio": rng.choice([0, 2])} if "align" in operator else {}
-    shape, sides = (batch, channels, height, width), (max(largest / 6, 4), largest)
-    workload = workloads.roi(name, operator, shape, stride, max(boxes // batch, 1), sides, size, **options)
-    workload.variants = [(rng.choice(_FLOATS), rng.choice(["nchw", "nhwc"]))]
-    return workload
+    shape, sides = (batch, channels, height, width), (max(largest * stride / 4, 4), largest * stride)
+    name = _spelled(operator, shape, f"{boxes}boxes", f"side{largest}", f"to{size}", *options.values())
+    return _as_image(rng, workloads.roi(name, operator, shape, stride, boxes, sides, size, **options))
 
 
 def _by_element(name: str, rows: int, width: int, slots: int, dim: int) -> Workload:
@@ -94,29 +147,32 @@ def _in_place(name: str, rows: int, width: int, slots: int) -> Workload:
     return Workload("scatter", name, make, [])
 
 
-def _scatter(rng: random.Random, name: str, scale: float) -> Workload:
-    width = rng.choice([1, 1, 3, 8, 17, 64, 128, 602, 1024])
-    rows = _between(rng, 1000, min(3e7, 2e8 / width) * scale)
-    regime = rng.choice(["graph"] * 5 + ["few_slots", "one_segment", "mostly_empty", "by_element", "in_place"])
-    slots = {"few_slots": _between(rng, 2, 300), "one_segment": 1}.get(regime, max(rows // _between(rng, 2, 100), 2))
+def _scatter(draw: _Draw) -> Workload:
+    rng, between = draw.rng, draw.between
+    width = rng.choice([1, 3, between(2, 2048), 8 * between(1, 128)])
+    rows = between(max(2e5 * draw.scale / width, 16), min(2e7 * draw.scale, 2 * draw.most_elements / width))
+    slots = max(rows // (between(1, 100) if rng.random() < 0.8 else between(100, 10_000)), 16)
+    regime = rng.choice(["rows"] * 5 + ["mostly_empty", "by_element", "in_place"])
     if regime in ("mostly_empty", "in_place"):
-        slots = min(rows * 50, int(1e8 * scale) // width)
-    name = f"{name}_{regime}"
+        slots = max(min(rows * between(2, 50), int(2 * draw.most_elements) // width), 16)
     if regime == "by_element":
-        workload = _by_element(
-            name, min(rows, int(3e7 * scale) // width), width, min(slots, int(1e7 * scale) // width), rng.randrange(2)
-        )
+        rows, dim = min(rows, int(3e7 * draw.scale) // width), rng.randrange(2)
+        slots = min(slots, rows)
+        workload = _by_element(_spelled(regime, (rows, width), slots, f"dim{dim}"), rows, width, slots, dim)
     elif regime == "in_place":
-        workload = _in_place(name, rows, width, slots)
+        workload = _in_place(_spelled(regime, (rows, width), slots), rows, width, slots)
     else:
-        reduce, kind = rng.choice(["sum", "add", "mean", "amax"]), rng.choice(["skewed", "uniform", "sorted"])
-        workload = workloads.scatter(name, reduce, rows, width, slots, kind)
+        reduce, kind = rng.choice(["add", "add", "sum", "mean", "amax"]), rng.choice(["skewed", "uniform", "sorted"])
+        workload = workloads.scatter(_spelled(reduce, (rows, width), slots, kind), reduce, rows, width, slots, kind)
     workload.variants = [(rng.choice([*_FLOATS, torch.float32, torch.float64]), "rows")]
     return workload
 
 
-def sweep(shrink: int = 1) -> Iterator[Workload]:
+def sweep(seed: int, shrink: int = 1) -> Iterator[Workload]:
     """`shrink` divides the largest sizes."""
-    for draw, count in ((_pool, 200), (_roi, 100), (_scatter, 100)):
-        for seed in range(count):
-            yield draw(random.Random(seed), f"seed{seed}", 1 / shrink)
+    for family in (_pool, _roi, _scatter):
+        for number in range(_PER_FAMILY):
+            draw = _Draw(random.Random(f"{seed}/{number}"), 1 / shrink)
+            while (workload := family(draw)) is None:
+                pass
+            yield workload

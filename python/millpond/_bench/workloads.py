@@ -24,6 +24,7 @@ class Problem:
     pooling: tuple[str, Any, Any] | None = None  # (function, args, kwargs), for peers that have their own interface
     roi_align: tuple[Tensor, int, float, Any] | None = None  # (boxes, output size, scale, kwargs), likewise
     by_matrix: Callable[[Tensor], Tensor] | None = None  # the same as a product with a sparse matrix
+    arrange_grad: Callable[[Tensor], Tensor] = lambda grad: grad  # from one in the output's layout
 
 
 @dataclasses.dataclass
@@ -40,11 +41,12 @@ class Workload:
 IMAGE_VARIANTS = [(F32, "nchw"), (BF16, "nchw"), (BF16, "nhwc")]
 
 
+def laid_out(x: Tensor, layout: str) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if layout == "nhwc" else x.contiguous()
+
+
 def features(shape: Sequence[int], device: str, dtype: torch.dtype, layout: str) -> Tensor:
-    x = torch.randn(shape, device=device).to(dtype)
-    if layout == "nhwc":
-        x = x.contiguous(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
-    return x
+    return laid_out(torch.randn(shape, device=device).to(dtype), layout)
 
 
 def pool(name: str, op: str, shape: tuple[int, ...], *args: Any, **kwargs: Any) -> Workload:

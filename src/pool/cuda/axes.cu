@@ -139,8 +139,8 @@ __device__ void load_tile(const Layout& layout, const Pass& pass, const Tile& ti
       if (first + t * kThreads < count) terms[padded(first) + t * padded(kThreads)] = widen(values[t]);
     }
   }
-  if (kIsMax || !pass.is_gradient || !pass.counts_taps) return;
-  for (int item = threadIdx.x; item < count; item += kThreads) {
+  const int to_divide = !kIsMax && pass.is_gradient && pass.counts_taps ? count : 0;
+  for (int item = threadIdx.x; item < to_divide; item += kThreads) {
     int stretch = item;
     const int within = pass.read_stretch.peel(stretch);
     const int output = min(tile.read.begin + steps_along(pass, stretch, within), pass.read - 1);

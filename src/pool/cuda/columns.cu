@@ -2,7 +2,7 @@
 // Owner:      a thread owns a short column of outputs, for its lanes.
 // Repeatable: it scans each window's real taps in row-major order.
 // Cost:       the column's windows are scanned in step, so they share the loops, and their loads are in flight
-// together.
+//             together.
 #include "pool/cuda/bodies.cuh"
 
 namespace millpond::pool {

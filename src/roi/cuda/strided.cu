@@ -1,7 +1,8 @@
 // The upright ROI operators, forward, on maps of any strides, with threads over the bins.
 // Owner:      a team owns a tile of one box's bins, for a slab of channels; a thread one bin of a few of them at a
-// time. Repeatable: a thread adds its bin's pixels column by column. Cost:       weights separate into rows and
-// columns, so a tile's geometry is two short lists. If its bins share their
+//             time.
+// Repeatable: a thread adds its bin's pixels column by column.
+// Cost:       weights separate into rows and columns, so a tile's geometry is two short lists. If its bins share their
 //             pixels, the team first copies those to shared memory, where one load brings four channels.
 #include "roi/cuda/bins.cuh"
 #include "roi/cuda/box_source.cuh"

@@ -1,7 +1,7 @@
 // Scatter reductions into a few targets, as in a histogram or a batch of them, without a sort.
 // Owner:      a warp owns a stretch of src and a copy of its targets in shared memory; then a few threads own each
-// target. Repeatable: lanes that hit one bin combine in lane order; warps, and then blocks, combine in order. The
-// stretches
+//             target.
+// Repeatable: lanes that hit one bin combine in lane order; warps, and then blocks, combine in order. The stretches
 //             depend on the shape alone.
 // Cost:       src and the index are read once.
 #include "runtime/cuda/launcher.cuh"

@@ -2,7 +2,7 @@
 // Owner:      a thread owns a few words of the result, each of another row.
 // Repeatable: nothing is summed.
 // Cost:       the result is written once. A table that is picked from many times goes in slices that the L2 cache
-// holds.
+//             holds.
 #undef NDEBUG
 #include <cassert>
 

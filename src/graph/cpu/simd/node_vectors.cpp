@@ -1,8 +1,9 @@
 // Sums and extremes over the edges of each node, with vectors along the rows. The scheme is that of
-// portable/products.h. Owner:      a task owns a stretch of the nodes, or one chunk that lies within a single node's
-// edges. Repeatable: the sort is stable, and each owner combines its edges in sorted order. Cost:       a row is read
-// whole for each edge, some edges after it was asked for. The totals stay in the nearest cache,
-//             or for the sum of a short row in registers.
+// portable/products.h.
+// Owner:      a task owns a stretch of the nodes, or one chunk that lies within a single node's edges.
+// Repeatable: the sort is stable, and each owner combines its edges in sorted order.
+// Cost:       a row is read whole for each edge, some edges after it was asked for. The totals stay in the nearest
+//             cache, or for the sum of a short row in registers.
 #include "graph/cpu/simd/rows.h"
 #include "scatter/cpu/simd/partials.h"
 
