@@ -11,7 +11,7 @@ import torch
 
 import millpond
 from millpond._bench.clock import Clock
-from millpond._bench.contest import floors, train_step
+from millpond._bench.contest import floors, steps_of
 from millpond._bench.sweeps import sweep
 from millpond._bench.workloads import WORKLOADS, Problem
 
@@ -19,12 +19,7 @@ ALLOWED, MOST_TRIES = 1.1, 3
 
 
 def ratios(clock: Clock, problem: Problem) -> dict[str, float]:
-    def forward(*inputs: torch.Tensor) -> torch.Tensor:
-        return problem.call(millpond, *inputs)
-
-    output = forward(*problem.inputs)
-    grad = problem.arrange_grad(output)
-    steps = {"infer": lambda: forward(*problem.inputs), "train": lambda: train_step(forward, problem.inputs, grad)}
+    steps, output = steps_of(problem), problem.call(millpond, *problem.inputs)
     return {mode: clock.median(steps[mode]) / floor for mode, floor in floors(clock, problem, output.nbytes).items()}
 
 

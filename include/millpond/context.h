@@ -1,7 +1,8 @@
 // Where an operator runs, and what the caller lends it.
 //
 // Every operator gives the same bits for the same arguments, build and kind of device; sums 16-bit values in float32
-// and rounds once; writes nothing if it refuses its arguments; and on a GPU neither allocates nor waits.
+// and rounds once; and writes nothing if it refuses its arguments. On CUDA, the first call that takes an index
+// allocates a few bytes for reporting bad ones, and a call waits for the device only to report one.
 #pragma once
 
 #include <cstddef>
@@ -35,6 +36,17 @@ struct MetalQueue {
   void* faults = nullptr;  ///< Four zeroed int64 on the device, where a kernel reports a bad index.
 };
 
+/// What a call would do.
+struct DryRun {
+  struct Choice {
+    const char* kernel;
+    const char* reason;
+  };
+  std::vector<Choice> kernels;  ///< A kernel comes before those to which it hands a part. Metal has none to choose.
+  std::size_t workspace_bytes = 0;
+  int launches = 0;  ///< On a GPU. A call of another library's sort counts as one.
+};
+
 struct Context {
   DeviceType device = DeviceType::kCpu;
   int device_index = 0;
@@ -45,6 +57,8 @@ struct Context {
   ParallelFor parallel_for = nullptr;  ///< CPU threads. Null uses millpond's own.
   const MetalQueue* metal = nullptr;
   const char* operator_name = nullptr;  ///< Replaces the function's own name in error messages.
+  /// If set, a call checks its arguments and fills this in. It then touches no tensor, and needs no device.
+  DryRun* dry_run = nullptr;
 };
 
 /// Whether this build has the CUDA kernels. It needs no GPU or driver until one of them is called.

@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include "core/dry_run.h"
+
 #include <dlpack.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -116,18 +118,14 @@ void Call::reject_dtype(const char* name, const std::string& dtype) const {
   reject(PyExc_NotImplementedError, std::string(name) + " has dtype " + dtype + ", but must be " + wanted);
 }
 
-// Far enough apart that no two tensors seem to overlap.
-void* Call::unused_address() {
-  return reinterpret_cast<void*>(++outlines_ << 54);  // NOLINT(performance-no-int-to-ptr)
-}
-
 TensorView Call::view_outline(const char* name, const Outline& outline) {
   if (!std::exchange(is_outlined_, true)) context.device = outline.device;
+  context.dry_run = &dry_run_;
   check_rank(name, outline.shape.size());
   const ConstTensorView layout = outline.layout();
   for (int number = 0; number <= static_cast<int>(DType::kFloat64); ++number) {
     const auto dtype = static_cast<DType>(number);
-    if (outline.dtype == name_of(dtype)) return {unused_address(), dtype, layout.shape, layout.strides};
+    if (outline.dtype == name_of(dtype)) return {unallocated(), dtype, layout.shape, layout.strides};
   }
   reject_dtype(name, outline.dtype);
 }
@@ -145,8 +143,9 @@ void Call::adopt_device(nb::handle array, const void* exchange, int device_type,
     };
     context.device = DeviceType::kMetal;
     context.metal = &metal_queue_;
-  } else if (runtime_.poses_as_cuda) {
-    context.device = DeviceType::kCuda;
+  } else if (!runtime_.report.is_none()) {
+    context.device = runtime_.dry_device;
+    context.dry_run = &dry_run_;
   } else if (device_type == kDLCUDA) {
     context.device = DeviceType::kCuda;
     context.device_index = device_index;
@@ -214,7 +213,7 @@ Dims Call::integers(const char* name, nb::handle sequence) const {
 }
 
 TensorView Call::allocate(Result result, const Dims& shape, const Dims& strides, DType dtype) {
-  if (is_outlined_) return {unused_address(), dtype, shape, strides};
+  if (is_outlined_) return {unallocated(), dtype, shape, strides};
   // The framework's allocator is a call into Python, which a small problem would feel.
   constexpr std::int64_t kSmall = 64 << 10;
   if (result == Result::kWorkspace && context.device == DeviceType::kCpu && shape[0] <= kSmall) {

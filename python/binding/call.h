@@ -10,7 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "core/choice.h"
 #include "operators/operators.h"
 
 namespace millpond::binding {
@@ -23,10 +22,12 @@ struct Runtime {
   nb::object empty;  // (like, shape, strides, dtype name) -> a new array on the device of `like`
   nb::object metal;  // () -> a Metal session, or None to run on the arrays' own device
   ParallelFor parallel_for = nullptr;
-  bool poses_as_cuda = false;  // Only while calls choose their kernels and run nothing.
+  // If this is given, every call is a dry run for `dry_device`, wherever its arrays are, and is reported to it.
+  nb::object report = nb::none();
+  DeviceType dry_device = DeviceType::kCpu;
 };
 
-// An array without its data. A call on outlines is checked as any other, and then runs nothing and returns None.
+// An array without its data. A call on outlines is a dry run, and returns None.
 struct Outline {
   std::vector<std::int64_t> shape, strides;
   std::string dtype;
@@ -55,10 +56,12 @@ class Call final : public operators::Caller {
   // Other Python threads may run while the CPU computes.
   template <class Operator, class... Arguments>
   Call& run(Operator operation, const Arguments&... arguments) {
-    const StageLimit limit(is_outlined_ ? Stage::kCheck : last_stage());
-    std::optional<nb::gil_scoped_release> unlocked;
-    if (context.device == DeviceType::kCpu && !is_outlined_) unlocked.emplace();
-    operation(*this, arguments...);
+    {
+      std::optional<nb::gil_scoped_release> unlocked;
+      if (context.device == DeviceType::kCpu && context.dry_run == nullptr) unlocked.emplace();
+      operation(*this, arguments...);
+    }
+    if (!runtime_.report.is_none()) runtime_.report(DryRun(dry_run_));
     return *this;
   }
 
@@ -76,7 +79,6 @@ class Call final : public operators::Caller {
   void check_rank(const char* name, std::size_t rank) const;
   [[noreturn]] void reject_dtype(const char* name, const std::string& dtype) const;
   TensorView view_outline(const char* name, const Outline& outline);
-  void* unused_address();
   void adopt_device(nb::handle array, const void* exchange, int device_type, int device_index);
 
   const Runtime& runtime_;
@@ -85,7 +87,7 @@ class Call final : public operators::Caller {
   const char* first_name_ = nullptr;
   std::pair<int, int> device_;
   bool is_outlined_ = false;
-  std::uintptr_t outlines_ = 0;
+  DryRun dry_run_;
   std::vector<nb::object> kept_;  // Workspace and DLPack capsules.
   std::vector<std::unique_ptr<char[]>> small_workspaces_;
   nb::object metal_session_;
@@ -100,6 +102,7 @@ Enum enumerator(const std::array<std::string_view, N>& names, const char* argume
   throw nb::value_error(message.c_str());
 }
 
+void bind_catalogue(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_pool(nb::module_& module);
 void bind_roi(nb::module_& module);

@@ -6,13 +6,16 @@
 #include <cstdint>
 
 #include "call.h"
-#include "core/choice.h"
 #include "runtime/cpu/isa.h"
 
 namespace nb = nanobind;
 using millpond::DeviceType;
 using millpond::binding::Outline;
 using millpond::binding::Runtime;
+
+static DeviceType device_named(std::string_view name) {
+  return name == "cuda" ? DeviceType::kCuda : name == "mps" ? DeviceType::kMetal : DeviceType::kCpu;
+}
 
 NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // Runtimes live as long as the interpreter.
@@ -26,18 +29,14 @@ NB_MODULE(_core, module) {
           },
           nb::arg("empty"), nb::arg("metal").none(), nb::arg("parallel_for"))
       .def("use_own_threads", [](Runtime& self) { self.parallel_for = nullptr; })
-      .def("only_choose_for", [](Runtime& self, std::string_view device) {
-        millpond::last_stage() = device.empty() ? millpond::Stage::kRun : millpond::Stage::kChoose;
-        self.poses_as_cuda = device == "cuda";
+      .def("dry", [](const Runtime& self, std::string_view device, nb::object report) {
+        return Runtime{self.empty, nb::none(), nullptr, std::move(report), device_named(device)};
       });
   nb::class_<Outline>(module, "Outline")
       .def("__init__", [](Outline* self, std::vector<std::int64_t> shape, std::vector<std::int64_t> strides,
                           std::string dtype, std::string_view device) {
         if (shape.size() != strides.size()) throw nb::value_error("Outline: it needs one stride per axis");
-        const DeviceType type = device == "cuda"  ? DeviceType::kCuda
-                                : device == "mps" ? DeviceType::kMetal
-                                                  : DeviceType::kCpu;
-        new (self) Outline{std::move(shape), std::move(strides), std::move(dtype), type};
+        new (self) Outline{std::move(shape), std::move(strides), std::move(dtype), device_named(device)};
       });
   static const millpond::operators::Table table;
   module.attr("TABLE_ADDRESS") = reinterpret_cast<std::uintptr_t>(&table);
@@ -60,10 +59,9 @@ NB_MODULE(_core, module) {
     if (!status.ok()) millpond::binding::raise_status(status.code(), status.message().c_str());
   });
   module.def("built_with_cuda", millpond::built_with_cuda);
-  module.def("force_kernel", millpond::force_kernel);
   module.def("instruction_set", [] { return millpond::cpu::name_of(millpond::cpu::best_isa()); });
   module.def("limit_instruction_set", millpond::cpu::limit_isa);
-  module.def("last_kernel", millpond::last_kernel);
+  millpond::binding::bind_catalogue(module);
   millpond::binding::bind_graph(module);
   millpond::binding::bind_pool(module);
   millpond::binding::bind_roi(module);

@@ -25,7 +25,7 @@ void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] std::size_
 TensorView allocate(Caller& caller, Result result, const Dims& shape, const Dims& strides, DType dtype) {
   const Long count = count_elements("the result", shape);
   const TensorView fresh = caller.allocate(result, shape, strides, dtype);
-  if (caller.context.device == DeviceType::kCpu && last_stage() == Stage::kRun) {
+  if (caller.context.device == DeviceType::kCpu && caller.context.dry_run == nullptr) {
     prefer_huge_pages(fresh.data, count * size_of(dtype));
   }
   return fresh;
@@ -53,12 +53,8 @@ Dims with_output_size(Dims before, const Dims& output_size) {
   return before;
 }
 
-std::optional<TensorView> stand_in_if_large(const Dims& shape, DType dtype) {
-  constexpr double kLarge = 1 << 24;
-  constexpr std::uintptr_t kNoOnesAddress = std::uintptr_t{1} << 62;
-  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<double>()) < kLarge) return std::nullopt;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return TensorView{reinterpret_cast<void*>(kNoOnesAddress), dtype, shape, contiguous_strides(shape)};
+bool is_large(const Dims& shape) {
+  return std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies<double>()) >= 1 << 24;
 }
 
 const char* cuda_obstacle(Caller& caller) {

@@ -33,15 +33,14 @@ bool looks_channels_last(const ConstTensorView& tensor);
 // `before` followed by `output_size`.
 Dims with_output_size(Dims before, const Dims& output_size);
 
-std::optional<TensorView> stand_in_if_large(const Dims& shape, DType dtype);
+bool is_large(const Dims& shape);
 
-// Checks a call with a stand-in for its result, if that is large, so that a refusal does not have to allocate it.
+// A dry run of `operation(context, result)` if the result is large, so that a refusal does not have to allocate it.
 template <class Operation>
-void rehearse(Caller& caller, const Dims& shape, DType dtype, Operation&& operation) {
-  if (const std::optional<TensorView> result = stand_in_if_large(shape, dtype)) {
-    const StageLimit limit(Stage::kCheck);
-    accept(caller, operation(*result));
-  }
+void check_before_allocating(Caller& caller, const Dims& shape, DType dtype, Operation&& operation) {
+  if (!is_large(shape)) return;
+  const TensorView result{unallocated(), dtype, shape, contiguous_strides(shape)};
+  dry_run_of(caller.context, [&](const Context& dry) { accept(caller, operation(dry, result)); });
 }
 
 }  // namespace millpond::operators

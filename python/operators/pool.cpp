@@ -167,12 +167,13 @@ void max_unpool(Caller& caller, const ConstTensorView& input, const ConstTensorV
   as_operator(caller, name.c_str(), [&] {
     pool::check_rank("input", input.shape, rank);
     const Dims shape = with_output_size({input.shape.begin(), input.shape.size() - rank}, size);
-    const auto run = [&](const TensorView& result) {
-      return (backward ? max_unpool_backward : millpond::max_unpool)(caller.context, input, indices, rank, result);
+    const auto run = [&](const Context& context, const TensorView& result) {
+      return (backward ? max_unpool_backward : millpond::max_unpool)(context, input, indices, rank, result);
     };
-    rehearse(caller, shape, input.dtype, run);
+    check_before_allocating(caller, shape, input.dtype, run);
     const bool channels_last = !backward && unpool_output_is_channels_last(caller.context.device, input, rank);
-    accept(caller, run(allocate(caller, Result::kOutput, shape, strides_for(shape, rank, channels_last), input.dtype)));
+    accept(caller, run(caller.context,
+                       allocate(caller, Result::kOutput, shape, strides_for(shape, rank, channels_last), input.dtype)));
   });
 }
 

@@ -27,8 +27,9 @@ void roi_forward(Caller& caller, const std::vector<ConstTensorView>& maps, const
   as_operator(caller, name_for(params.method), [&] {
     require(!maps.empty(), "there is no feature map, but must be at least one");
     const Dims shape = output_shape(maps[0].shape, boxes.shape, size, params.method);
-    rehearse(caller, shape, maps[0].dtype,
-             [&](const TensorView& result) { return roi_forward(caller.context, maps, boxes, params, result); });
+    check_before_allocating(caller, shape, maps[0].dtype, [&](const Context& dry, const TensorView& result) {
+      return roi_forward(dry, maps, boxes, params, result);
+    });
     const TensorView output = allocate(caller, Result::kOutput, shape, maps[0].dtype);
     std::optional<TensorView> winners;
     if (records_winners) winners = allocate(caller, Result::kRecord, shape, DType::kInt32);

@@ -98,8 +98,9 @@ void scatter_reduce(Caller& caller, const ConstTensorView& self, const ConstTens
     const Context& context = caller.context;
     ScatterParams params = params_for(self.dtype, options);
     params.plan = plan;
-    rehearse(caller, self.shape, self.dtype,
-             [&](const TensorView& result) { return scatter_reduce(context, self, index, src, params, result); });
+    check_before_allocating(caller, self.shape, self.dtype, [&](const Context& dry, const TensorView& result) {
+      return scatter_reduce(dry, self, index, src, params, result);
+    });
     std::optional<TensorView> record;
     if (keep) {
       ScatterSizes sizes;

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "core/dry_run.h"
+
 namespace millpond {
 namespace {
 
@@ -71,7 +73,7 @@ void check_float(const char* name, DType dtype) {
 }
 
 bool same_view(const ConstTensorView& a, const ConstTensorView& b) {
-  if (a.data != b.data || a.dtype != b.dtype || a.shape != b.shape) return false;
+  if (a.data != b.data || a.data == unallocated() || a.dtype != b.dtype || a.shape != b.shape) return false;
   for (int axis = 0; axis < a.shape.size(); ++axis) {
     if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
   }
@@ -79,6 +81,7 @@ bool same_view(const ConstTensorView& a, const ConstTensorView& b) {
 }
 
 void check_disjoint(const char* output_name, const TensorView& output, const char* name, const ConstTensorView& input) {
+  if (output.data == unallocated() || input.data == unallocated()) return;
   const auto output_begin = reinterpret_cast<std::uintptr_t>(output.data);
   const auto input_begin = reinterpret_cast<std::uintptr_t>(input.data);
   const std::uintptr_t output_end = output_begin + extent_of(output) * size_of(output.dtype);

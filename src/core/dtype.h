@@ -17,6 +17,8 @@ inline DType wide_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
 
+inline Long wide_bytes(DType dtype) { return static_cast<Long>(size_of(wide_dtype(dtype))); }
+
 // Each of these calls `visit` with a value of the element type.
 template <class Visit>
 void with_float_type(DType dtype, Visit&& visit) {

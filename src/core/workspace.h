@@ -34,11 +34,15 @@ class Carver {
   std::size_t used_ = 0;
 };
 
-// Runs `divide(Carver&)` once to measure and, if it took anything, again on the caller's memory.
+// Runs `divide(Carver&)` once to measure and, if it took anything and this is no dry run, again on the caller's memory.
 template <class Divide>
 void carve_workspace(const Context& context, Divide&& divide) {
   Carver measure;
   divide(measure);
+  if (context.dry_run != nullptr) {
+    context.dry_run->workspace_bytes = greater(context.dry_run->workspace_bytes, measure.used());
+    return;
+  }
   if (measure.used() == 0) return;
   void* memory = context.workspace ? context.workspace(measure.used()) : nullptr;
   if (memory == nullptr) {

@@ -47,7 +47,7 @@ void launch_to_nodes(Launcher& launcher, const Problem& given) {
   const auto carve = [&](Carver& carver) {
     chunks = carver.take<scatter::Partial<Wide<T>>>(chunk_count * given.columns());
   };
-  run_staged(launcher, given, carve, [&](const Problem& problem) {
+  run_with_stand_ins(launcher, given, carve, [&](const Problem& problem) {
     const auto in = problem.inputs<T>();
     for_each_level(p, [&](Long owners) {
       launcher.template launch<ToNodes, T>(owners * problem.columns(), p, in.at_neighbours, in.at_edges, in.sorted,
@@ -63,7 +63,7 @@ void run_portable(const Context& context, const Problem& given) {
   with_float_type(given.dtype, [&](auto element) {
     using T = decltype(element);
     if (given.to != kEdges) return launch_to_nodes<T>(launcher, given);
-    run_staged(launcher, given, [&](const Problem& problem) {
+    run_with_stand_ins(launcher, given, [&](const Problem& problem) {
       const Params& p = problem.params;
       const auto in = problem.inputs<T>();
       launcher.template launch<ToEdges, T>(p.entries * weights_per_edge(&p), p, in.at_neighbours, in.at_owners,

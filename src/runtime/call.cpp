@@ -1,5 +1,7 @@
 #include "runtime/call.h"
 
+#include <cstdio>
+
 namespace millpond {
 
 const char*& current_operator() {
@@ -10,6 +12,12 @@ const char*& current_operator() {
 Status status_of(const Error& error) {
   if (dynamic_cast<const cuda::DeferredError*>(&error) != nullptr) return {error.code, error.what()};
   return {error.code, std::string(current_operator()) + ": " + error.what()};
+}
+
+void print_trace(const DryRun& plan) {
+  for (const auto& [kernel, reason] : plan.kernels) std::fprintf(stderr, "millpond: kernel %s: %s\n", kernel, reason);
+  std::fprintf(stderr, "millpond: %s takes %zu bytes of workspace", current_operator(), plan.workspace_bytes);
+  std::fprintf(stderr, plan.launches > 0 ? " and %d launches\n" : "\n", plan.launches);
 }
 
 bool built_with_cuda() { return kWithCuda; }

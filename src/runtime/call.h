@@ -4,6 +4,8 @@
 #include <string>
 
 #include "core/choice.h"
+#include "core/dry_run.h"
+#include "core/environment.h"
 #include "core/error.h"
 #include "millpond/context.h"
 
@@ -71,21 +73,30 @@ struct OnCuda {};
 struct OnMetal {};
 
 template <class Problem>
-void run(const Context& context, const Problem& problem) {
-  if (last_stage() == Stage::kCheck) return;
+void run_on_its_device(const Context& context, const Problem& problem) {
   if (context.device == DeviceType::kCpu) return run_on(OnCpu{}, context, problem);
   if (context.device == DeviceType::kMetal) return run_on(OnMetal{}, context, problem);
   if constexpr (kWithCuda) {
-    if (last_stage() == Stage::kChoose) return run_on(OnCuda{}, context, problem);
+    if (context.dry_run != nullptr) return run_on(OnCuda{}, context, problem);
     if (const char* obstacle = cuda::obstacle_on(context.device_index))
       fail(StatusCode::kDeviceError, "millpond cannot run on cuda:", context.device_index, ", as ", obstacle);
     const cuda::DeviceScope scope(context);
     cuda::raise_earlier_fault(context);
     run_on(OnCuda{}, context, problem);
     cuda::finish_call(context);
-  } else {
+  } else if (context.dry_run == nullptr) {
     fail(StatusCode::kDeviceError, "the tensors are on a CUDA device, but millpond was built without nvcc");
   }
+}
+
+void print_trace(const DryRun& plan);
+
+template <class Problem>
+void run(const Context& context, const Problem& problem) {
+  static const bool traces = switch_is_on("MILLPOND_TRACE");
+  const auto call = [&](const Context& where) { run_on_its_device(where, problem); };
+  if (traces && context.dry_run == nullptr) print_trace(dry_run_of(context, call));
+  call(context);
 }
 
 }  // namespace millpond

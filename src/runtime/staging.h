@@ -14,7 +14,7 @@ struct Staged {
 
 // `carve(Carver&)` takes the kernel's own scratch memory; `body(const Problem&)` launches it.
 template <class Launcher, class Problem, class Carve, class Body>
-void run_staged(Launcher& launcher, const Problem& problem, Carve&& carve, Body&& body) {
+void run_with_stand_ins(Launcher& launcher, const Problem& problem, Carve&& carve, Body&& body) {
   if (problem.staged.empty()) {
     carve_workspace(launcher.context(), carve);
     return body(problem);
@@ -41,8 +41,8 @@ void run_staged(Launcher& launcher, const Problem& problem, Carve&& carve, Body&
 }
 
 template <class Launcher, class Problem, class Body>
-void run_staged(Launcher& launcher, const Problem& problem, Body&& body) {
-  run_staged(
+void run_with_stand_ins(Launcher& launcher, const Problem& problem, Body&& body) {
+  run_with_stand_ins(
       launcher, problem, [](Carver& /*carver*/) {}, body);
 }
 

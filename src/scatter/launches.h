@@ -84,7 +84,7 @@ void launch_reduce(Launcher& launcher, const Problem& given) {
     sorted.carve<Launcher>(carver);
     chunks = carver.take<Partial<Wide<T>>>(sorted.chunk_count() * given.lanes());
   };
-  run_staged(launcher, given, carve, [&](const Problem& problem) {
+  run_with_stand_ins(launcher, given, carve, [&](const Problem& problem) {
     sorted.fill(launcher, problem);
     Params& params = sorted.params;
     const T* src = problem.input<T>(kSrc);
@@ -121,7 +121,7 @@ void run_portable(const Context& context, const Problem& problem) {
   with_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
     if (problem.operation == Operation::kReduce) return launch_reduce<T>(launcher, problem);
-    run_staged(launcher, problem, [&](const Problem& direct) { launch_gradient<T>(launcher, direct); });
+    run_with_stand_ins(launcher, problem, [&](const Problem& direct) { launch_gradient<T>(launcher, direct); });
   });
 }
 

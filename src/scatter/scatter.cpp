@@ -47,7 +47,7 @@ RecordLayout record_layout(const Problem& problem) {
   if (reduce == scatter::kSum && params.options.include_self != 0) return {0, 0};
   if (scatter::is_additive(reduce)) return {targets > 0 ? params.slots : 0, 0};
   const Long arrays = reduce == scatter::kLogSumExp ? 2 : reduce == scatter::kProd ? 1 : 0;
-  const auto words = static_cast<Long>(size_of(wide_dtype(problem.dtype)) / sizeof(unsigned));
+  const auto words = static_cast<Long>(wide_bytes(problem.dtype) / sizeof(unsigned));
   return {arrays > 0 ? ceil_div<Long>(targets, 4) * 4 : targets, arrays * targets * words};
 }
 

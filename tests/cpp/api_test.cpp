@@ -6,7 +6,6 @@
 #include <random>
 #include <vector>
 
-#include "core/choice.h"
 #include "core/dtype.h"
 #include "millpond/graph.h"
 #include "millpond/pool.h"
@@ -153,18 +152,27 @@ TEST_F(Api, TheDivisionOfWorkDoesNotShow) {
   EXPECT_GT(*std::max_element(on_own_threads.begin(), on_own_threads.end()), 2) << "nothing was summed";
 }
 
-TEST_F(Api, TheKernelNamedIsTheOneThatRunsWithoutAWorkspace) {
+TEST_F(Api, ADryRunNamesTheKernelAndItsWorkspaceAndWritesNothing) {
   Tensor<float> input = random_tensor<float>({1, 16, 40, 40}, 1);
   Tensor<float> output({1, 16, 28, 28});
+  const std::vector<float> before = output.values;
   PoolWindows windows;
   windows.kernel_size = {13};
   windows.stride = {1};
+  DryRun with;
+  context.dry_run = &with;
   ASSERT_TRUE(max_pool(context, input.view(), windows, output.view()).ok());
-  EXPECT_STREQ(last_kernel(), "separable");
+  EXPECT_STREQ(with.kernels.at(0).kernel, "slide_tiles");
+  EXPECT_GT(with.workspace_bytes, 0U);
+
+  DryRun without;
+  context.dry_run = &without;
   context.workspace = nullptr;
   const auto channels_last = [](TensorView view) { return view.strides = channels_last_strides(view.shape), view; };
   ASSERT_TRUE(max_pool(context, channels_last(input.view()), windows, channels_last(output.view())).ok());
-  EXPECT_STREQ(last_kernel(), "direct");
+  EXPECT_STREQ(without.kernels.at(0).kernel, "gather_channels");
+  EXPECT_EQ(without.workspace_bytes, 0U);
+  EXPECT_EQ(output.values, before);
 }
 
 TEST_F(Api, MessagesPassBothWays) {

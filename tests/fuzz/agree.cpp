@@ -4,8 +4,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <iostream>
+#include <utility>
 
-#include "core/choice.h"
+#include "core/catalogue.h"
 #include "runtime/cpu/isa.h"
 
 namespace millpond::fuzz {
@@ -14,12 +15,12 @@ namespace {
 using Memories = std::vector<std::vector<char>>;
 
 Long compared = 0;
+std::string_view running;
 
 template <class... Parts>
 void expect(bool holds, const Parts&... parts) {
   if (holds) return;
-  ((std::cerr << "kernel " << last_kernel() << " on " << cpu::name_of(cpu::best_isa()) << ": ") << ... << parts)
-      << '\n';
+  ((std::cerr << "kernel " << running << " on " << cpu::name_of(cpu::best_isa()) << ": ") << ... << parts) << '\n';
   std::abort();
 }
 
@@ -35,19 +36,38 @@ void restore(const std::vector<Tensor*>& tensors, const Memories& memories) {
     std::copy(memories[at].begin(), memories[at].end(), tensors[at]->memory.begin());
 }
 
-Status run_with(const char* kernel, std::size_t most_workspace, const Operation& operation) {
+// After a dry run, which must foretell its workspace.
+Status run_with(std::string_view kernel, std::size_t most_workspace, const Operation& operation) {
+  DryRun foretold;
+  std::size_t asked = 0;
   std::vector<char> workspace;
   Context context;
   context.workspace = [&](std::size_t bytes) -> void* {
-    expect(workspace.empty(), "the workspace was asked for twice");
+    expect(std::exchange(asked, bytes) == 0, "the workspace was asked for twice");
     if (bytes > most_workspace) return nullptr;
     workspace.assign(bytes, -1);
     return workspace.data();
   };
   force_kernel(kernel);
+  context.dry_run = &foretold;
+  const bool is_accepted = operation(context).ok();
+  expect(asked == 0, "a dry run asked for workspace");
+  running = foretold.kernels.empty() ? "portable" : foretold.kernels[0].kernel;
+  context.dry_run = nullptr;
   Status status = operation(context);
   force_kernel("");
+  expect(is_accepted || !status.ok(), "only the dry run refused");
+  expect(!status.ok() || asked == foretold.workspace_bytes, "it asked for ", asked, " bytes, not ",
+         foretold.workspace_bytes);
   return status;
+}
+
+std::string_view draw_kernel(Draw& draw, std::string_view family) {
+  std::vector<std::string_view> kernels;
+  for (const Listed& entry : catalogue()) {
+    if (entry.family == family && entry.device == "cpu" && entry.kernel != "portable") kernels.push_back(entry.kernel);
+  }
+  return kernels[draw.between(0, static_cast<Long>(kernels.size()) - 1)];
 }
 
 template <class T>
@@ -71,7 +91,7 @@ void expect_close(const Tensor& tensor, const std::vector<char>& reference, doub
 
 Long tuned_calls() { return compared; }
 
-bool agrees(Draw& draw, std::initializer_list<const char*> kernels, const std::vector<Tensor*>& outputs, double scale,
+bool agrees(Draw& draw, std::string_view family, const std::vector<Tensor*>& outputs, double scale,
             const Operation& operation) {
   constexpr std::size_t kPlenty = 64 << 20;
   const Memories before = contents_of(outputs);
@@ -81,7 +101,7 @@ bool agrees(Draw& draw, std::initializer_list<const char*> kernels, const std::v
   restore(outputs, before);
 
   cpu::limit_isa(draw.pick({"", "avx2", "baseline"}));
-  const char* kernel = draw.one_in(2) ? draw.pick(kernels) : "";
+  const std::string_view kernel = draw.one_in(2) ? draw_kernel(draw, family) : "";
   const Status status = run_with(kernel, draw.one_in(32) ? draw.between(0, 9999) : kPlenty, operation);
   expect(status.ok() || contents_of(outputs) == before, "it wrote before it refused: ", status.message());
   if (status.code() != StatusCode::kWorkspaceTooSmall && expected.code() != StatusCode::kWorkspaceTooSmall) {
@@ -92,7 +112,7 @@ bool agrees(Draw& draw, std::initializer_list<const char*> kernels, const std::v
     with_type(outputs[at]->view.dtype,
               [&](auto element) { expect_close<decltype(element)>(*outputs[at], reference[at], scale); });
   }
-  compared += has_result && std::strcmp(last_kernel(), "portable") != 0 ? 1 : 0;
+  compared += has_result && running != "portable" ? 1 : 0;
   cpu::limit_isa("");
   return has_result;
 }

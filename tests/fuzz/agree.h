@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string_view>
 
 #include "draw.h"
 #include "millpond/context.h"
@@ -10,9 +11,9 @@ namespace millpond::fuzz {
 
 using Operation = std::function<Status(const Context&)>;
 
-// Runs `operation` on the portable kernel, then on a drawn kernel, instruction set and workspace. Aborts if they
-// differ by more than rounding on terms as large as `scale`. Returns whether `outputs` now hold a result.
-bool agrees(Draw& draw, std::initializer_list<const char*> kernels, const std::vector<Tensor*>& outputs, double scale,
+// Runs `operation` on the portable kernel, then on a drawn kernel of the family, instruction set and workspace. Aborts
+// if they differ by more than rounding on terms as large as `scale`. Returns whether `outputs` now hold a result.
+bool agrees(Draw& draw, std::string_view family, const std::vector<Tensor*>& outputs, double scale,
             const Operation& operation);
 
 // How many calls so far were compared after a tuned kernel ran.

@@ -5,7 +5,7 @@
 namespace millpond::fuzz {
 namespace {
 
-constexpr std::initializer_list<const char*> kKernels = {"node_vectors", "edge_vectors"};
+constexpr std::string_view kFamily = "graph";
 
 Dims with_rows(Long rows, const Dims& row, int axes) {
   Dims shape{rows};
@@ -36,15 +36,15 @@ void fuzz_products(Draw& draw, const Edges& edges, Long count, const Dims& row) 
                                draw.one_in(3) ? std::nullopt : std::optional<ConstTensorView>(weight.view)};
   const AggregateSaved saved{x.view, out.view, ties.view};
   const auto scale = static_cast<double>(count + volume(row));
-  agrees(draw, kKernels, {&per_edge}, scale,
+  agrees(draw, kFamily, {&per_edge}, scale,
          [&](const Context& context) { return edge_dot(context, x.view, grad.view, edges, per_edge.view); });
-  if (!agrees(draw, kKernels, {&out}, scale,
+  if (!agrees(draw, kFamily, {&out}, scale,
               [&](const Context& context) { return aggregate(context, x.view, edges, params, out.view, ties.view); }))
     return;
-  agrees(draw, kKernels, {&grad_x}, scale, [&](const Context& context) {
+  agrees(draw, kFamily, {&grad_x}, scale, [&](const Context& context) {
     return aggregate_x_backward(context, grad.view, edges, params, saved, grad_x.view);
   });
-  agrees(draw, kKernels, {&per_edge}, scale, [&](const Context& context) {
+  agrees(draw, kFamily, {&per_edge}, scale, [&](const Context& context) {
     return aggregate_weight_backward(context, grad.view, edges, params, saved, per_edge.view);
   });
 }
@@ -71,7 +71,7 @@ void fuzz_graph(Draw& draw) {
     return sort_edges(context, source.view, target.view, sources, targets, by_target.view);
   };
   const auto reverse = [&](const Context& context) { return reverse_edges(context, edges, by_source.view); };
-  if (agrees(draw, kKernels, {&by_target}, 0, sort) && agrees(draw, kKernels, {&by_source}, 0, reverse))
+  if (agrees(draw, kFamily, {&by_target}, 0, sort) && agrees(draw, kFamily, {&by_source}, 0, reverse))
     fuzz_products(draw, edges, count, row);
 }
 

@@ -5,8 +5,7 @@
 namespace millpond::fuzz {
 namespace {
 
-constexpr std::initializer_list<const char*> kKernels = {"runs",     "strips", "direct",  "staged", "separable",
-                                                         "disjoint", "phases", "winners", "powers"};
+constexpr std::string_view kFamily = "pool";
 
 PoolWindows draw_windows(Draw& draw) {
   PoolWindows windows;
@@ -33,7 +32,7 @@ void fuzz_max(Draw& draw, const Tensor& input, const PoolWindows& windows, const
   Tensor samples({in.size() > windows.rank + 1 ? in[0] : 1, in[in.size() - windows.rank - 1], windows.rank}, dtype);
   for (Long at = 0; at < samples.stored(); ++at) samples.set(at, static_cast<double>(at % 7) / 5 - 0.1);
   const bool records = !draw.one_in(4);
-  const bool ran = agrees(draw, kKernels, {&output, &positions}, 0, [&](const Context& context) {
+  const bool ran = agrees(draw, kFamily, {&output, &positions}, 0, [&](const Context& context) {
     return max_pool(
         context, input.view, windows, output.view, records ? std::optional(positions.view) : std::nullopt,
         windows.rule == WindowRule::kFractional ? std::optional<ConstTensorView>(samples.view) : std::nullopt);
@@ -46,18 +45,18 @@ void fuzz_max(Draw& draw, const Tensor& input, const PoolWindows& windows, const
   const auto backward = [&](const Context& context) {
     return max_pool_backward(context, grad.view, positions.view, windows, grad_input.view);
   };
-  agrees(draw, kKernels, {&grad_input}, 0, backward);
+  agrees(draw, kFamily, {&grad_input}, 0, backward);
 
   // Winners from elsewhere may be anything. They must be safe, but a place outside its window has no one meaning.
   if (draw.one_in(4)) positions.fill(draw, -2, 300);
-  agrees(draw, kKernels, {}, 0, backward);
-  agrees(draw, kKernels, {&output}, 0, [&](const Context& context) {
+  agrees(draw, kFamily, {}, 0, backward);
+  agrees(draw, kFamily, {&output}, 0, [&](const Context& context) {
     return max_pool_select(context, input.view, positions.view, windows, output.view);
   });
-  agrees(draw, kKernels, {&grad_input}, 0, [&](const Context& context) {
+  agrees(draw, kFamily, {&grad_input}, 0, [&](const Context& context) {
     return max_unpool(context, grad.view, positions.view, windows.rank, grad_input.view);
   });
-  agrees(draw, kKernels, {}, 0, [&](const Context& context) {
+  agrees(draw, kFamily, {}, 0, [&](const Context& context) {
     return max_unpool_backward(context, input.view, positions.view, windows.rank, output.view);
   });
 }
@@ -71,11 +70,11 @@ void fuzz_sums(Draw& draw, const Tensor& input, const PoolWindows& windows, cons
   const AverageDivisor divisor{draw.one_in(2), draw.one_in(6) ? std::optional(draw.mostly(-2, 9)) : std::nullopt};
   const bool is_norm = draw.one_in(8);
   const double norm = draw.pick({2.0, 1.0, 0.5, -1.0, 0.0, 1e300});
-  agrees(draw, kKernels, {&output}, 100, [&](const Context& context) {
+  agrees(draw, kFamily, {&output}, 100, [&](const Context& context) {
     return is_norm ? lp_pool(context, input.view, windows, norm, output.view)
                    : avg_pool(context, input.view, windows, divisor, output.view);
   });
-  agrees(draw, kKernels, {&grad_input}, 100, [&](const Context& context) {
+  agrees(draw, kFamily, {&grad_input}, 100, [&](const Context& context) {
     return is_norm ? lp_pool_backward(context, grad.view, input.view, windows, norm, grad_input.view)
                    : avg_pool_backward(context, grad.view, windows, divisor, grad_input.view);
   });

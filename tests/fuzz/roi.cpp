@@ -8,7 +8,7 @@
 namespace millpond::fuzz {
 namespace {
 
-constexpr std::initializer_list<const char*> kKernels = {"vectors", "staged", "strided"};
+constexpr std::string_view kFamily = "roi";
 
 RoiParams draw_params(Draw& draw) {
   RoiParams params;
@@ -73,7 +73,7 @@ void fuzz_roi(Draw& draw) {
   Tensor winners(pooled, DType::kInt32);
   const bool has_winners = params.method == RoiMethod::kPool || params.method == RoiMethod::kAlignMax;
   const std::optional<TensorView> record = has_winners ? std::optional(winners.view) : std::nullopt;
-  if (!agrees(draw, kKernels, {&output, &winners}, 50, [&](const Context& context) {
+  if (!agrees(draw, kFamily, {&output, &winners}, 50, [&](const Context& context) {
         return roi_forward(context, maps, boxes.view, params, output.view, record);
       }))
     return;
@@ -83,11 +83,11 @@ void fuzz_roi(Draw& draw) {
   const auto backward = [&](const Context& context) {
     return roi_backward(context, grad.view, boxes.view, params, grad_maps, record);
   };
-  agrees(draw, kKernels, written, 100, backward);
+  agrees(draw, kFamily, written, 100, backward);
   if (!has_winners) return;
   // Winners from elsewhere must be safe, but one outside its bin has no one meaning.
   winners.fill(draw, -3, draw.pick<Long>({40, 1 << 26}));
-  agrees(draw, kKernels, {}, 0, backward);
+  agrees(draw, kFamily, {}, 0, backward);
 }
 
 }  // namespace millpond::fuzz

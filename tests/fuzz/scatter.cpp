@@ -5,7 +5,7 @@
 namespace millpond::fuzz {
 namespace {
 
-constexpr std::initializer_list<const char*> kKernels = {"table", "sorted", "spread"};
+constexpr std::string_view kFamily = "scatter";
 
 struct Shapes {
   Dims self, src, index;
@@ -30,10 +30,10 @@ void fuzz_gradients(Draw& draw, const Shapes& shapes, const Tensor& index, const
   Tensor grad_src(draw, shapes.src, dtype);
   Tensor grad_self(draw, shapes.self, dtype);
   grad.fill(draw, -3, 3, true);
-  agrees(draw, kKernels, {&grad_src}, 10, [&](const Context& context) {
+  agrees(draw, kFamily, {&grad_src}, 10, [&](const Context& context) {
     return scatter_src_backward(context, grad.view, index.view, saved, params, grad_src.view);
   });
-  agrees(draw, kKernels, {&grad_self}, 10, [&](const Context& context) {
+  agrees(draw, kFamily, {&grad_self}, 10, [&](const Context& context) {
     return scatter_self_backward(context, grad.view, index.view, shapes.src, saved, params, grad_self.view);
   });
 }
@@ -70,7 +70,7 @@ void fuzz_scatter(Draw& draw) {
   ScatterSizes sizes;
   if (!scatter_sizes({}, self.view, index.view, src.view, params, sizes).ok()) return;
   Tensor plan({sizes.plan}, DType::kInt32);
-  if (draw.one_in(4) && agrees(draw, kKernels, {&plan}, 0, [&](const Context& context) {
+  if (draw.one_in(4) && agrees(draw, kFamily, {&plan}, 0, [&](const Context& context) {
         return scatter_plan(context, shapes.self, index.view, shapes.src, params.dim, plan.view);
       }))
     params.plan = plan.view;
@@ -78,7 +78,7 @@ void fuzz_scatter(Draw& draw) {
   Tensor record({sizes.record}, DType::kInt32);
   const bool records = sizes.record > 0 && !draw.one_in(3);
   const std::optional<TensorView> kept = records ? std::optional(record.view) : std::nullopt;
-  if (agrees(draw, kKernels, {&out}, 10, [&](const Context& context) {
+  if (agrees(draw, kFamily, {&out}, 10, [&](const Context& context) {
         return scatter_reduce(context, self.view, index.view, src.view, params, out.view, kept);
       }))
     fuzz_gradients(draw, shapes, index, {kept, src.view, out.view, self.view}, params, dtype);

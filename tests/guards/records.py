@@ -17,9 +17,8 @@ import torch
 import millpond
 import millpond.torch_scatter
 from millpond import _cli, _core
+from millpond._bench.choices import dry_runs
 from millpond._bench.workloads import WORKLOADS
-from millpond._torch import adapter
-from millpond._torch.runtime import NATIVE
 
 ROOT = pathlib.Path(__file__).parents[2]
 BUILD = ROOT / os.environ.get("MILLPOND_BUILD", "build/dev")
@@ -72,18 +71,6 @@ def cpu_instructions():
         return {name: int(re.search(r"totals: (\d+)", dump)[1]) for name, dump in zip(names, dumps, strict=True)}
 
 
-def _chosen_for(problem):
-    problem.call(millpond, *problem.inputs)
-    kernels = [_core.last_kernel()]
-    if problem.inputs[0].is_floating_point():
-        leaves = [x.detach().requires_grad_() for x in problem.inputs]
-        output = problem.call(millpond, *leaves)
-        kernels.append(_core.last_kernel())
-        torch.autograd.grad(output, leaves, torch.empty_like(output))
-        kernels.append(_core.last_kernel())
-    return " ".join(kernels)
-
-
 def _unfilled(shape, device, dtype, layout):
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(len(shape))
     return torch.empty(shape, dtype=dtype, memory_format=last if layout == "nhwc" else torch.contiguous_format)
@@ -94,24 +81,26 @@ def _no_destinations(rows, *_):
 
 
 def chosen_kernels():
-    """For inference, and training's two passes. A choice depends on no value, so large tensors are left unfilled."""
+    """The kernels and the workspace of inference and of training. Neither depends on a value, so none is filled in."""
     chosen = {}
     _core.limit_instruction_set("avx2")
     try:
-        with (
-            adapter.standing_aside(),
-            mock.patch.multiple("millpond._bench.workloads", features=_unfilled, destinations=_no_destinations),
-        ):
+        with mock.patch.multiple("millpond._bench.workloads", features=_unfilled, destinations=_no_destinations):
             for device, shrink in (("cuda", 1), ("cpu", 16)):
-                NATIVE.only_choose_for(device)
                 for workload in WORKLOADS:
                     for dtype, layout in workload.variants:
-                        problem = workload.make("cpu", dtype, layout, shrink)
-                        chosen[f"{device} {workload.label(dtype, layout)}"] = _chosen_for(problem)
+                        calls = dry_runs(device, workload.make("cpu", dtype, layout, shrink))
+                        chosen[f"{device} {workload.label(dtype, layout)}"] = {
+                            mode: [_summary(device, call) for call in each] for mode, each in calls.items()
+                        }
     finally:
-        NATIVE.only_choose_for("")
         _core.limit_instruction_set(os.environ.get("MILLPOND_ISA", ""))
     return chosen
+
+
+def _summary(device, call):
+    """On the CPU the workspace depends on the number of cores."""
+    return " ".join(call.kernels + [f"{call.workspace_bytes / 2**20:.0f}MB"] * (device == "cuda"))
 
 
 def _python_surface():

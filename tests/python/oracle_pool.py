@@ -22,6 +22,14 @@ def adaptive_axis(length, count):
     return [(list(span), len(span)) for span in spans]
 
 
+def fractional_axis(length, kernel, count, sample):
+    """Windows are placed in the precision of `sample`."""
+    real = type(sample)
+    step = real(length - kernel) / real(max(count - 1, 1))
+    starts = [int((real(at) + sample) * step) - int(sample * step) for at in range(count - 1)] + [length - kernel]
+    return [(list(range(start, start + kernel)), kernel) for start in starts]
+
+
 def _taps(shape, axes):
     """[windows, taps] flat positions in row-major order, with -1 in the gaps."""
     flat, real = np.zeros((1, 1), np.int64), np.ones((1, 1), bool)

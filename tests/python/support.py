@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import pytest
 import torch
 
 import millpond
@@ -36,16 +37,18 @@ def random_values(rng, shape, dtype, kind="normal"):
     return torch.from_numpy(np.asarray(values)).to(dtype)
 
 
-def _channels_last(tensor):
+def channels_last(tensor):
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.ndim > 2 else tensor
 
 
-def _shifted(tensor):
-    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+def shifted(tensor, by=3):
+    """The same values, contiguous, at an odd storage offset."""
+    return tensor.new_full((tensor.numel() + by,), 77)[by:].view(tensor.shape).copy_(tensor)
 
 
-def _gapped(tensor):
-    return tensor.new_empty((*tensor.shape, 2))[..., 1].copy_(tensor)
+def gapped(tensor):
+    """The same values at every second element of a wider buffer."""
+    return tensor.new_full((*tensor.shape, 2), 77)[..., 1].copy_(tensor)
 
 
 def _reversed_axes(tensor):
@@ -55,15 +58,15 @@ def _reversed_axes(tensor):
 
 def _channel_slice(tensor):
     """As the gradient of a concatenation is."""
-    return _channels_last(torch.cat([tensor, tensor], 1))[:, tensor.shape[1] :] if tensor.ndim > 2 else tensor
+    return channels_last(torch.cat([tensor, tensor], 1))[:, tensor.shape[1] :] if tensor.ndim > 2 else tensor
 
 
-LAYOUTS = (*[torch.Tensor.contiguous] * 4, *[_channels_last] * 4, _shifted, _gapped, _reversed_axes, _channel_slice)
+LAYOUTS = (*[torch.Tensor.contiguous] * 4, *[channels_last] * 4, shifted, gapped, _reversed_axes, _channel_slice)
 
 
 def assert_close(actual, expected, scale=None):
     """Integers match exactly. Floats match within one rounding, plus float32 error on terms as large as `scale`."""
-    values, expected = array(actual), np.asarray(expected)
+    values, expected = array(actual), array(expected) if isinstance(expected, torch.Tensor) else np.asarray(expected)
     assert values.shape == expected.shape
     if not actual.is_floating_point():
         np.testing.assert_array_equal(values, expected)
@@ -71,7 +74,7 @@ def assert_close(actual, expected, scale=None):
     info = torch.finfo(actual.dtype)
     if scale is None:
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    slack = (1e-12 if actual.dtype == torch.float64 else 1e-5) * scale + info.smallest_normal * info.eps
+    slack = (1e-12 if actual.dtype == torch.float64 else 1e-5) * scale + info.smallest_normal * info.eps / 2
     overflows = np.isinf(values) & (np.abs(expected) > info.max)
     np.testing.assert_allclose(values, np.where(overflows, values, expected), rtol=info.eps / 2, atol=slack)
 
@@ -92,24 +95,45 @@ def served_by(function):
     return {name for name, count in millpond.stats()["served"].items() if count != before.get(name)}
 
 
-class Forced:
-    """Prefers a kernel wherever it applies, and counts the calls that it took."""
+def _listed(family, operations):
+    listed = [entry for entry in _core.catalogue() if entry.family == family and entry.operation in operations]
+    assert listed, f"the catalogue has no {operations} of {family}"
+    return listed
 
-    def __init__(self, kernel):
-        self.kernel, self.calls = kernel, 0
 
-    def note(self):
-        self.calls += _core.last_kernel() == self.kernel
+def kernels(family, *operations):
+    """(target, kernel) for each kernel of the catalogue that serves one of these operations, and for Metal."""
+    pairs = {
+        (target, entry.kernel): None
+        for entry in _listed(family, operations)
+        for target in (INSTRUCTION_SETS if entry.device == "cpu" and entry.kernel != "portable" else [entry.device])
+    }
+    return [*pairs, ("metal", "")]
+
+
+def on_each(pairs):
+    return pytest.mark.parametrize(("target", "kernel"), pairs, indirect=["target"])
 
 
 @contextlib.contextmanager
 def forcing(kernel):
-    forced = Forced(kernel)
+    """Prefers a kernel wherever it applies."""
     _core.force_kernel(kernel)
     try:
-        yield forced
+        yield
     finally:
         _core.force_kernel("")
+
+
+@contextlib.contextmanager
+def reaching(kernel, device, family, *operations):
+    """Forces a kernel, and fails unless it then runs for each of these operations that it is listed for."""
+    own = [entry for entry in _listed(family, operations) if (entry.kernel, entry.device) == (kernel, device)]
+    assert own or not kernel, f"{kernel} is not listed for {operations} on {device}"
+    with forcing(kernel):
+        yield
+        missed = [entry.operation for entry in own if entry.forced_runs == 0]
+    assert not missed, f"{kernel} never ran for {missed}"
 
 
 @contextlib.contextmanager

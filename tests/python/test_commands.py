@@ -67,7 +67,7 @@ except (RuntimeError, IndexError):
     assert re.search(r" 1  upsample_bilinear2d_backward\n", report)
 
 
-@pytest.mark.parametrize(("variable", "named"), [("MILLPOND_KERNEL", "separable"), ("MILLPOND_ISA", "avx2")])
+@pytest.mark.parametrize(("variable", "named"), [("MILLPOND_KERNEL", "slide_tiles"), ("MILLPOND_ISA", "avx2")])
 def test_a_mistyped_variable_warns_once_with_the_names_that_exist(monkeypatch, variable, named):
     program = "import millpond, numpy\nfor _ in range(2): millpond.max_pool2d(numpy.ones((8, 4, 4)), 2)"
     monkeypatch.setenv(variable, "typo")

@@ -7,23 +7,22 @@ import oracle_graph as oracle
 import pytest
 import torch
 from support import (
-    INSTRUCTION_SETS,
     LAYOUTS,
     array,
     assert_close,
     assert_same_bits,
     described,
-    forcing,
+    kernels,
+    on_each,
     pick,
     random_values,
+    reaching,
 )
 
 import millpond
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 REDUCTIONS = ("sum", "mean", "amax", "amin")
-VARIANTS = [("cpu", "portable"), ("cuda", "portable"), *((name, "") for name in (*INSTRUCTION_SETS, "cuda", "metal"))]
-every_kernel = pytest.mark.parametrize(("target", "kernel"), VARIANTS, indirect=["target"])
 
 
 @dataclasses.dataclass
@@ -60,14 +59,13 @@ def draw_floats(rng, shape, dtype, device, kind="normal"):
     return pick(rng, LAYOUTS)(random_values(rng, shape, dtype, kind).to(device)).requires_grad_()
 
 
-def check(rng, function, inputs, expected, terms, forced):
+def check(rng, function, inputs, expected, terms):
     values, pullback = expected
 
     def scale_of(wanted):
         return terms**0.5 + np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
 
     y = function(*inputs)
-    forced.note()
     assert_close(y, values, scale_of(values))
     with torch.no_grad():
         assert_same_bits(y, function(*inputs))
@@ -80,9 +78,9 @@ def check(rng, function, inputs, expected, terms, forced):
         assert_same_bits(actual, again)
 
 
-@every_kernel
+@on_each([pair for pair in kernels("graph", "products") if pair[1] != "gather_edge_ends"])
 def test_aggregate_matches_the_oracle(target, kernel, seeds):
-    with forcing(kernel or "node_vectors") as forced:
+    with reaching(kernel, target.name, "graph", "products"):
         for seed in seeds(150):
             rng = np.random.default_rng(seed)
             graph, dtype, reduce = draw_graph(rng), pick(rng, target.floats), pick(rng, REDUCTIONS)
@@ -93,8 +91,7 @@ def test_aggregate_matches_the_oracle(target, kernel, seeds):
             expected = oracle.aggregate(x, *graph.ends(), graph.targets, reduce, *weight, rounded=rounding_to(dtype))
             edges = graph.edges(rng, target.device)
             with described(f"seed {seed}: {reduce} of {graph} {dtype} {kind} {[each.stride() for each in inputs]}"):
-                check(rng, aggregating(edges, reduce), inputs, expected, count, forced)
-    assert forced.calls > 0 or target.name == "metal"
+                check(rng, aggregating(edges, reduce), inputs, expected, count)
 
 
 def rounding_to(dtype):
@@ -110,9 +107,9 @@ def multiplying(edges):
     return lambda a, b: millpond.edge_dot(a, b, edges)
 
 
-@every_kernel
+@on_each([pair for pair in kernels("graph", "products") if pair[1] != "gather_neighbours"])
 def test_edge_dot_matches_the_oracle(target, kernel, seeds):
-    with forcing(kernel or "edge_vectors") as forced:
+    with reaching(kernel, target.name, "graph", "products"):
         for seed in seeds(80):
             rng = np.random.default_rng(1000 + seed)
             graph, dtype, kind = draw_graph(rng), pick(rng, target.floats), pick(rng, ["normal", "special"])
@@ -120,8 +117,7 @@ def test_edge_dot_matches_the_oracle(target, kernel, seeds):
             inputs = [draw_floats(rng, shape, dtype, target.device, kind) for shape in shapes]
             expected = oracle.edge_dot(*map(array, inputs), *graph.ends())
             with described(f"seed {seed}: {graph} {dtype} {kind} {[each.stride() for each in inputs]}"):
-                check(rng, multiplying(graph.edges(rng, target.device)), inputs, expected, len(graph.source), forced)
-    assert forced.calls > 0 or target.name == "metal"
+                check(rng, multiplying(graph.edges(rng, target.device)), inputs, expected, len(graph.source))
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
@@ -132,9 +128,8 @@ def test_a_hub_with_a_million_edges_each_way(device, reduce):
     graph = Graph(5000, 5000, (2,), np.concatenate([spokes, hub])[order], np.concatenate([hub, spokes])[order])
     x = torch.tensor(rng.integers(-3, 4, (5000, 2)), dtype=torch.float32, device=device, requires_grad=True)
     expected = oracle.aggregate(array(x), *graph.ends(), graph.targets, reduce)
-    with forcing("node_vectors") as forced:
-        check(rng, aggregating(graph.edges(rng, device), reduce), [x], expected, count, forced)
-    assert forced.calls == 1
+    with reaching("gather_neighbours", device, "graph", "products"):
+        check(rng, aggregating(graph.edges(rng, device), reduce), [x], expected, count)
 
 
 @pytest.mark.parametrize("nodes", [2, 500, 600, 300_000, 2**27 + 5])

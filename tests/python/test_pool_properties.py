@@ -9,7 +9,6 @@ import pytest
 import torch
 from support import (
     FLOATS,
-    INSTRUCTION_SETS,
     INTEGERS,
     LAYOUTS,
     array,
@@ -17,36 +16,37 @@ from support import (
     assert_same_bits,
     described,
     forcing,
+    kernels,
+    on_each,
     pick,
     random_values,
+    reaching,
 )
 
 import millpond
 
-KERNELS = {
-    "cpu": ["portable"],
-    **{name: ["direct", "strips", "staged", "separable", "runs"] for name in INSTRUCTION_SETS},
-    "metal": [""],
-    "cuda": [
-        "portable",
-        "small",
-        "small_staged",
-        "lines",
-        "separable",
-        "axes",
-        "teams",
-        "columns",
-        "columns_staged",
-        "slabs",
-        "any",
-    ],
+MAXIMUM, AVERAGE = ("forward", "max backward"), ("forward", "average backward")
+LP = ("Lp", "Lp forward", "Lp backward")
+MIXED = ["any", "any", "any", "small", "unit_strides"]
+# The styles of window that reach a kernel, if they are not just any.
+STYLES = {
+    "gather_small_windows": ["small"],
+    "gather_slabs": ["any", "any", "disjoint"],
+    "gather_strips": ["any", "runs"],
+    "gather_channels": MIXED,
+    "gather_rows": ["any", "any", "small", "undilated"],
+    "slide_lines": ["unit_strides"],
+    "slide_tiles": ["unit_strides"],
+    "slide_axes": ["undilated", "long", "long"],
+    "split_windows": ["runs"],
+    "split_runs": ["runs"],
+    "select_runs": ["runs"],
+    "select_disjoint": ["disjoint"],
+    "push_lines": ["unit_strides"],
+    "push_winners": MIXED,
+    "push_warp_bricks": MIXED,
 }
-EVERY_KERNEL = [(device, kernel) for device, kernels in KERNELS.items() for kernel in kernels]
-MAX_BACKWARD_KERNELS = [
-    *((name, "phases") for name in ("cuda", *INSTRUCTION_SETS)),
-    *((name, "winners") for name in ("cuda", *INSTRUCTION_SETS)),
-    *((name, "disjoint") for name in INSTRUCTION_SETS),
-]
+WITH_MANY_CHANNELS = ("slide_axes", "gather_slabs", "gather_channels", "select_disjoint", "push_winners", "push_warp")
 
 
 @dataclasses.dataclass
@@ -67,15 +67,15 @@ def draw_axes(rng, rank, style):
     if style == "small":
         kernel, stride = pick(rng, [(2, 2), (3, 2), (3, 1)])
         return [(n, kernel, stride, 1) for n in lengths]
-    if style == "separable":
+    if style == "unit_strides":
         lengths = [n * pick(rng, [1, 1, 3]) for n in lengths]
         return [(n, 1 if rank - at > 2 else int(rng.integers(1, 14)), 1, 1) for at, n in enumerate(lengths)]
-    if style == "teams" and rng.random() < 0.6:
-        kernels = [pick(rng, [1, 3, 8])] * (rank - 1) + [8 * pick(rng, [1, 3, 40])]
-        return [(k * pick(rng, [1, 1, 2]), k, k, 1) for k in kernels]
+    if style == "runs" and rng.random() < 0.6:
+        taps = [pick(rng, [1, 3, 8])] * (rank - 1) + [8 * pick(rng, [1, 3, 40])]
+        return [(k * pick(rng, [1, 1, 2]), k, k, 1) for k in taps]
     if style == "disjoint":
-        kernels = [*rng.integers(1, 5, rank - 1).tolist(), pick(rng, [1, 2, 2, 2, 3])]
-        return [(n, k, k + pick(rng, [0, 0, 0, 1]), 1) for n, k in zip(lengths, kernels, strict=True)]
+        taps = [*rng.integers(1, 5, rank - 1).tolist(), pick(rng, [1, 2, 2, 2, 3])]
+        return [(n, k, k + pick(rng, [0, 0, 0, 1]), 1) for n, k in zip(lengths, taps, strict=True)]
     if style == "long":
         return [(n, int(rng.integers(1, {1: 400, 2: 24, 3: 7}[rank])), pick(rng, [1, 1, 2, 3, 5]), 1) for n in lengths]
     if style == "undilated":
@@ -84,33 +84,27 @@ def draw_axes(rng, rank, style):
 
 
 def draw_problem(rng, kernel, device=None):
-    if (device, kernel) == ("cpu", "phases"):  # CUDA's kernel of that name suits other problems.
-        return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "small", "undilated"]))
-    if kernel == "axes":
-        return draw_problem_in_style(rng, kernel, pick(rng, ["undilated", "long", "long"]), vectors=True)
-    if kernel == "slabs":
-        return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "disjoint"]), vectors=True)
-    if kernel == "strips":
-        return draw_problem_in_style(rng, kernel, pick(rng, ["any", "teams"]))
-    if kernel in ("direct", "staged", "winners") or (device, kernel) == ("cpu", "separable"):
-        return draw_problem_in_style(rng, kernel, pick(rng, ["any", "any", "any", "small", "separable"]), vectors=True)
-    style = (kernel or "any").removesuffix("_staged").replace("lines", "separable").replace("runs", "teams")
-    return draw_problem_in_style(rng, kernel, style, vectors=kernel == "disjoint")
+    if (device, kernel) == ("cpu", "slide_tiles"):  # It takes any windows, unlike CUDA's.
+        return draw_problem_in_style(rng, kernel, pick(rng, MIXED), vectors=True)
+    style = pick(rng, STYLES.get(kernel.removesuffix("_staged"), ["any"]))
+    return draw_problem_in_style(rng, kernel, style, vectors=kernel.startswith(WITH_MANY_CHANNELS))
 
 
 def draw_problem_in_style(rng, kernel, style, vectors=False):
-    rank = 1 if kernel == "lines" else int(rng.integers(2 if style == "small" else 1, 4))
+    rank = 1 if kernel == "slide_lines" else int(rng.integers(2 if style == "small" else 1, 4))
     leading = (*pick(rng, [(), (1,), (2,), (3,)]), pick(rng, [1, 3, 5, 8, 8, 16, 19, 24]))
     drawn = draw_axes(rng, rank, style)
-    if kernel == "strips":  # The wider a pixel, the shorter a strip.
+    if kernel == "gather_strips":  # The wider a pixel, the shorter a strip.
         leading = (1, pick(rng, [4, 9, 17, 31, 65, 83, 150] if rank < 3 else [5, 19]))
     elif vectors and rng.random() < 0.4:  # Around a vector, and a group of four.
         leading = (*leading[:-1], pick(rng, [4, 7, 9, 15, 17, 31, 33, 64, 65, 83]))
-    elif kernel == "runs":
+    elif kernel == "split_runs":
         drawn[-1] = (drawn[-1][0] + pick(rng, [0, 0, 1, 15]), *drawn[-1][1:])
-    elif (vectors or kernel.endswith(("staged", "lines", "phases"))) and rng.random() < 0.6:  # More than one block.
+    elif (
+        vectors or kernel.endswith(("staged", "slide_lines", "bricks", "rows"))
+    ) and rng.random() < 0.6:  # More than one block.
         leading, drawn = (pick(rng, [1, 5, 18]),), [(n * {1: 20, 2: 3, 3: 4}[rank] + 1, *rest) for n, *rest in drawn]
-    if style not in ("small", "separable") and rng.random() < 0.25:
+    if style not in ("small", "unit_strides") and rng.random() < 0.25:
         sizes = [pick(rng, [1, int(rng.integers(1, n + 4))]) for n, *_ in drawn]
         axes = [oracle.adaptive_axis(n, m) for (n, *_), m in zip(drawn, sizes, strict=True)]
         return Problem((*leading, *(n for n, *_ in drawn)), {"output_size": sizes}, axes)
@@ -121,7 +115,7 @@ def draw_problem_in_style(rng, kernel, style, vectors=False):
         pads.append([0, 0] if kind == "none" else pair)
         lengths.append(max(n, (k - 1) * d + 1 - sum(pads[-1])))
         axes.append(oracle.sliding_axis(lengths[-1], k, s, *pads[-1], d, ceil_mode))
-    _, kernels, strides, dilations = zip(*drawn, strict=True)
+    _, taps, strides, dilations = zip(*drawn, strict=True)
     padding = pads if kind == "pairs" else [before for before, _ in pads]
     arguments = {
         "kernel_size": kernels,
@@ -139,17 +133,16 @@ def draw_input(rng, problem, device, dtypes, kinds=("normal", "ties", "special")
     return x, layout if rng.random() < 0.7 else pick(rng, LAYOUTS), f"{problem} {x.dtype} strides {x.stride()}"
 
 
-def check_gradient(rng, forced, y, x, layout, pullback):
+def check_gradient(rng, y, x, layout, pullback):
     grad = layout(random_values(rng, y.shape, y.dtype).to(x.device))
     (actual,) = torch.autograd.grad(y, x, grad, retain_graph=True)
-    forced.note()
     assert_close(actual, pullback(array(grad)))
     assert_same_bits(actual, torch.autograd.grad(y, x, grad)[0])
 
 
-@pytest.mark.parametrize(("target", "kernel"), EVERY_KERNEL + MAX_BACKWARD_KERNELS, indirect=["target"])
+@on_each(kernels("pool", *MAXIMUM))
 def test_max_matches_the_oracle(target, kernel, seeds):
-    with forcing(kernel) as forced:
+    with reaching(kernel, target.name, "pool", *MAXIMUM):
         for seed in seeds(100):
             rng = np.random.default_rng(seed)
             problem = draw_problem(rng, kernel, target.device)
@@ -157,7 +150,6 @@ def test_max_matches_the_oracle(target, kernel, seeds):
             values, indices, pullback = oracle.max_pool(array(x), problem.axes)
             with described(f"seed {seed}: {description}"):
                 plain = problem.function("max")(x, **problem.arguments)
-                forced.note()
                 assert_close(plain, values)
                 assert (np.signbit(array(plain)) == np.signbit(values))[values == 0].all(), "the first zero must win"
                 x.requires_grad_()
@@ -165,13 +157,12 @@ def test_max_matches_the_oracle(target, kernel, seeds):
                 assert_close(actual_indices, indices)
                 for output in (y, problem.function("max")(x, **problem.arguments)):
                     assert_close(output, values)
-                    check_gradient(rng, forced, output, x, layout, pullback)
-    assert forced.calls > 0 or not kernel
+                    check_gradient(rng, output, x, layout, pullback)
 
 
-@pytest.mark.parametrize(("target", "kernel"), EVERY_KERNEL, indirect=["target"])
+@on_each(kernels("pool", *AVERAGE))
 def test_average_matches_the_oracle(target, kernel, seeds):
-    with forcing(kernel) as forced:
+    with reaching(kernel, target.name, "pool", *AVERAGE):
         for seed in seeds(100):
             rng = np.random.default_rng(1000 + seed)
             problem = draw_problem(rng, kernel, target.device)
@@ -184,13 +175,11 @@ def test_average_matches_the_oracle(target, kernel, seeds):
             values, pullback = oracle.sum_pool(array(x), problem.axes, scales)
             with described(f"seed {seed}: {description} {extra}"):
                 y = problem.function("avg")(x.requires_grad_(), **problem.arguments, **extra)
-                forced.note()
                 assert_close(
                     y, values, scale=max(1, np.max(np.abs(scales)) * math.prod(a[0][1] for a in problem.axes) ** 0.5)
                 )
                 assert_same_bits(y, problem.function("avg")(x, **problem.arguments, **extra))
-                check_gradient(rng, forced, y, x, layout, pullback)
-    assert forced.calls > 0 or not kernel
+                check_gradient(rng, y, x, layout, pullback)
 
 
 def test_integers_are_exact(target, seeds):
@@ -210,53 +199,48 @@ def test_integers_are_exact(target, seeds):
             assert_close(problem.function("avg")(small, **problem.arguments), np.sign(sums) * (abs(sums) // counts))
 
 
-@pytest.mark.parametrize(
-    ("target", "kernel"),
-    [("cpu", "portable"), ("cpu", "powers"), ("cuda", "portable"), ("cuda", "teams"), ("cuda", "any"), ("metal", "")],
-    indirect=["target"],
-)
+@on_each(kernels("pool", *LP))
 def test_lp_matches_the_oracle(target, kernel, seeds):
-    for seed in seeds(40):
-        rng = np.random.default_rng(3000 + seed)
-        problem = draw_problem(rng, pick(rng, ["small", "separable"]))
-        x, layout, description = draw_input(rng, problem, target.device, target.floats, ["normal"])
-        norm = pick(rng, [1, 2, 3, 1.5])
-        x = x.abs_().requires_grad_()
-        scales = math.prod(problem.arguments["kernel_size"]) / oracle.divisors(problem.axes, True)
-        totals, pullback = oracle.sum_pool(array(x) ** norm, problem.axes, scales)
-        slopes = np.where(totals == 0, 0, np.where(totals == 0, 1, totals) ** (1 / norm - 1))
-        with described(f"seed {seed}: {description} norm {norm}"), forcing(kernel):
-            y = problem.function("lp")(x, norm, **problem.arguments)
-            assert_close(y, totals ** (1 / norm))
-            grad = layout(random_values(rng, y.shape, y.dtype).to(x.device))
-            assert_close(torch.autograd.grad(y, x, grad)[0], pullback(array(grad) * slopes) * array(x) ** (norm - 1))
+    with reaching(kernel, target.name, "pool", *LP):
+        for seed in seeds(40):
+            rng = np.random.default_rng(3000 + seed)
+            problem = draw_problem_in_style(rng, kernel, pick(rng, ["small", "unit_strides"]))
+            x, layout, description = draw_input(rng, problem, target.device, target.floats, ["normal"])
+            norm = pick(rng, [1, 2, 3, 1.5])
+            x = x.abs_().requires_grad_()
+            scales = math.prod(problem.arguments["kernel_size"]) / oracle.divisors(problem.axes, True)
+            totals, pullback = oracle.sum_pool(array(x) ** norm, problem.axes, scales)
+            slopes = np.where(totals == 0, 0, np.where(totals == 0, 1, totals) ** (1 / norm - 1))
+            with described(f"seed {seed}: {description} norm {norm}"):
+                y = problem.function("lp")(x, norm, **problem.arguments)
+                assert_close(y, totals ** (1 / norm))
+                grad = layout(random_values(rng, y.shape, y.dtype).to(x.device))
+                assert_close(
+                    torch.autograd.grad(y, x, grad)[0], pullback(array(grad) * slopes) * array(x) ** (norm - 1)
+                )
 
 
 def test_fractional_matches_the_oracle(target, seeds):
     for seed in seeds(30):
         rng = np.random.default_rng(4000 + seed)
         rank = int(rng.integers(2, 4))
-        lengths, kernels = rng.integers(4, 20, rank).tolist(), rng.integers(1, 4, rank).tolist()
-        sizes = [int(rng.integers(1, n - k + 2)) for n, k in zip(lengths, kernels, strict=True)]
+        lengths, taps = rng.integers(4, 20, rank).tolist(), rng.integers(1, 4, rank).tolist()
+        sizes = [int(rng.integers(1, n - k + 2)) for n, k in zip(lengths, taps, strict=True)]
         samples = (rng.integers(0, 64, rank) / 64 + 1 / 128).astype(np.float32)  # Exact in every dtype.
-        axes = []
-        for n, k, m, u in zip(lengths, kernels, sizes, samples, strict=True):
-            step = np.float32(n - k) / np.float32(max(m - 1, 1))
-            starts = [int((np.float32(at) + u) * step) - int(u * step) for at in range(m - 1)] + [n - k]
-            axes.append([(list(range(start, start + k)), k) for start in starts])
+        axes = [oracle.fractional_axis(*axis) for axis in zip(lengths, taps, sizes, samples, strict=True)]
         problem = Problem((2, pick(rng, [3, 8]), *lengths), {}, axes)
         x, layout, description = draw_input(rng, problem, target.device, FLOATS[:3])
         drawn = x.new_tensor(samples[::-1].tolist() if rank == 2 else samples.tolist()).expand(*x.shape[:2], rank)
         values, indices, pullback = oracle.max_pool(array(x), axes)
-        with described(f"seed {seed}: {description}"), forcing("") as forced:
+        with described(f"seed {seed}: {description}"):
             function = getattr(millpond, f"fractional_max_pool{rank}d")
-            y, actual_indices = function(x.requires_grad_(), kernels, sizes, None, True, drawn)
+            y, actual_indices = function(x.requires_grad_(), taps, sizes, None, True, drawn)
             assert_close(y, values)
             assert_close(actual_indices, indices)
-            check_gradient(rng, forced, y, x, layout, pullback)
+            check_gradient(rng, y, x, layout, pullback)
 
 
-@pytest.mark.parametrize("kernel", ["", "portable"])
+@on_each(kernels("pool", "unpool"))
 def test_unpool_keeps_the_last_duplicate(target, kernel, seeds):
     for seed in seeds(20):
         rng = np.random.default_rng(5000 + seed)
@@ -272,7 +256,7 @@ def test_unpool_keeps_the_last_duplicate(target, kernel, seeds):
         ):
             for index, value in zip(targets, values, strict=True):
                 expected[channel, index] = value
-        with forcing(kernel):
+        with reaching(kernel, target.name, "pool", "unpool"):
             y = getattr(millpond, f"max_unpool{rank}d")(
                 x, pick(rng, LAYOUTS)(torch.tensor(indices, device=x.device)), 2
             )
@@ -280,6 +264,18 @@ def test_unpool_keeps_the_last_duplicate(target, kernel, seeds):
         grad = torch.randn_like(y)
         wanted = np.take_along_axis(array(grad).reshape(planes, -1), indices.reshape(planes, -1), 1)
         assert_close(torch.autograd.grad(y, x, grad)[0], wanted.reshape(shape))
+
+
+@on_each(kernels("pool", "max backward"))
+def test_windows_on_padding_alone_hide_no_others(target, kernel):
+    x = torch.randn(2, 8, 3, 4, 5, device=target.device, requires_grad=True)
+    padding, window = [[1, 1], [8, 7], [5, 5]], (1, 11, 9)
+    axes = [
+        oracle.sliding_axis(n, k, 1, *pair, 1, False) for n, k, pair in zip(x.shape[2:], window, padding, strict=True)
+    ]
+    with forcing(kernel):
+        y = millpond.max_pool3d(x, window, 1, padding)
+        check_gradient(np.random.default_rng(0), y, x, torch.Tensor.contiguous, oracle.max_pool(array(x), axes)[2])
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 700, 701), (1, 3, 512, 512), (2, 8, 300, 300), (1, 37, 200, 201)], ids=str)

@@ -14,37 +14,30 @@ from support import (
     assert_close,
     assert_same_bits,
     described,
-    forcing,
+    kernels,
     pick,
     random_values,
+    reaching,
 )
 
 import millpond
 
 UPRIGHT = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
-TUNED = {
-    **{name: {"vectors": UPRIGHT[:2], "staged": UPRIGHT, "strided": UPRIGHT} for name in INSTRUCTION_SETS},
-    "cuda": {
-        "vectors": UPRIGHT[:2],
-        "sensitive": UPRIGHT[2:],
-        "strided": UPRIGHT,
-        "tiles": ("roi_align",),
-        "pixels": ("roi_align",),
-        "bins": UPRIGHT[2:],
-        "planes": ("roi_pool",),
-        "fixed_point": (*UPRIGHT, "max", "rotated", "3d"),
-    },
+EVERY_METHOD = (*UPRIGHT, "max", "rotated", "3d")
+# What a kernel serves, if not just the upright methods.
+METHODS = {
+    "": EVERY_METHOD,
+    "portable": EVERY_METHOD,
+    "atomic_fixed_point": EVERY_METHOD,
+    "gather_channels": UPRIGHT[:2],
+    "gather_staged_maps": UPRIGHT[2:],
+    "gather_bin_maps": UPRIGHT[2:],
+    "gather_quads": ("roi_align",),
+    "gather_pixels": ("roi_align",),
+    "push_bands": ("roi_pool",),
 }
-VARIANTS = [
-    *((target, "portable", method) for target in ("cpu", "cuda") for method in (*UPRIGHT, "max", "rotated", "3d")),
-    *(("metal", "", method) for method in (*UPRIGHT, "max", "rotated", "3d")),
-    *(
-        (target, kernel, method)
-        for target, kernels in TUNED.items()
-        for kernel in kernels
-        for method in kernels[kernel]
-    ),
-]
+PASSES = ("forward", "backward")
+VARIANTS = [(*pair, method) for pair in kernels("roi", *PASSES) for method in METHODS.get(pair[1], UPRIGHT)]
 
 
 def draw_boxes(rng, count, images, sides):
@@ -92,7 +85,7 @@ def call(method, x, boxes, size, scale, options):
 @pytest.mark.parametrize(("target", "kernel", "method"), VARIANTS, indirect=["target"])
 def test_matches_the_oracle(target, kernel, method, seeds):
     name = method if method in UPRIGHT else "roi_align" if method == "3d" else f"roi_align_{method}"
-    with forcing(kernel) as forced:
+    with reaching(kernel, target.name, "roi", *PASSES):
         for seed in seeds(30):
             rng = np.random.default_rng(seed)
             shape, boxes, size, scale, options = draw_problem(rng, method)
@@ -106,15 +99,12 @@ def test_matches_the_oracle(target, kernel, method, seeds):
             values, pullback = oracle.pool_boxes(name, array(x), boxes, size, scale, *options.values(), real=real)
             with described(f"seed {seed}: {shape} {dtype} strides {x.stride()} {len(boxes)} boxes {size} {options}"):
                 y = call(method, x, rows, size, scale, options)
-                forced.note()
                 assert_close(y, values, scale=4)
                 assert_same_bits(y, call(method, x.detach(), rows, size, scale, options))
                 grad = pick(rng, LAYOUTS)(random_values(rng, y.shape, dtype).to(x.device))
                 (actual,) = torch.autograd.grad(y, x, grad, retain_graph=True)
-                forced.note()
                 assert_close(actual, pullback(array(grad)), scale=4 + pullback(abs(array(grad))).max())
                 assert_same_bits(actual, torch.autograd.grad(y, x, grad)[0])
-    assert forced.calls > 0 or not kernel
 
 
 @pytest.mark.parametrize("count", [3000, 20000])
@@ -154,11 +144,11 @@ def small_boxes(rng, count, shape, device):
 @pytest.mark.parametrize(
     ("name", "kernel", "shape", "count", "size"),
     [
-        pytest.param("roi_align", "pixels", (2, 1, 700, 900), 30000, 4, id="boxes_in_cells"),
-        pytest.param("roi_align", "tiles", (1, 32, 500, 600), 20000, 2, id="tiles_over_cells"),
-        pytest.param("roi_align", "tiles", (3, 256, 40, 50), 2500, 8, id="several_rounds"),
-        pytest.param("roi_align", "fixed_point", (2, 7, 600, 500), 9000, 4, id="fixed_point_in_slices"),
-        pytest.param("roi_pool", "planes", (2, 16, 300, 1200), 700, 4, id="bands_of_a_wide_map"),
+        pytest.param("roi_align", "gather_pixels", (2, 1, 700, 900), 30000, 4, id="boxes_in_cells"),
+        pytest.param("roi_align", "gather_quads", (1, 32, 500, 600), 20000, 2, id="tiles_over_cells"),
+        pytest.param("roi_align", "gather_quads", (3, 256, 40, 50), 2500, 8, id="several_rounds"),
+        pytest.param("roi_align", "atomic_fixed_point", (2, 7, 600, 500), 9000, 4, id="fixed_point_in_slices"),
+        pytest.param("roi_pool", "push_bands", (2, 16, 300, 1200), 700, 4, id="bands_of_a_wide_map"),
     ],
 )
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
@@ -166,7 +156,7 @@ def test_gradient_of_thousands_of_boxes_on_a_large_map(cuda, name, kernel, shape
     x = torch.randn(shape, device=cuda).contiguous(memory_format=layout)
     boxes = small_boxes(np.random.default_rng(count), count, shape, cuda)
     grad = torch.randn(count, shape[1], size, size, device=cuda)
-    with forcing(kernel):
+    with reaching(kernel, cuda, "roi", "backward"):
         assert_close(*gradient_and_stocks(name, x, boxes, grad, **({"sampling_ratio": 1} if "align" in name else {})))
 
 
@@ -177,7 +167,7 @@ def test_a_huge_term_in_fixed_point_harms_no_other_pixel(cuda, largest):
         [[0, 1.125, 1.125, 9.125, 9.125], [0, 20.125, 20.125, 28.125, 28.125], [0, 22.5, 21.5, 31.5, 30.5]]
     )
     grad[0, 1, 2, 2] = largest
-    with forcing("fixed_point"):
+    with reaching("atomic_fixed_point", cuda, "roi", "backward"):
         assert_close(*gradient_and_stocks("roi_align", x, boxes, grad, sampling_ratio=1), scale=4)
 
 
@@ -190,10 +180,8 @@ def test_channels_last_bins_share_a_tile(target, method, channels, sides):
     x = random_values(rng, (2, channels * 49, *sides), pick(rng, target.floats))
     x, boxes = x.contiguous(memory_format=torch.channels_last), draw_boxes(rng, 5, 2, sides)
     rows = torch.tensor(boxes, dtype=torch.promote_types(x.dtype, torch.float32))
-    with forcing("staged") as forced:
+    with reaching("gather_channels_staged", "cpu", "roi", "forward"):
         y = getattr(millpond, method)(x, rows, 7)
-        forced.note()
-    assert forced.calls == 1
     assert_close(y, oracle.pool_boxes(method, array(x), boxes, (7, 7), 1)[0], scale=4)
 
 

@@ -8,7 +8,6 @@ import oracle_scatter as oracle
 import pytest
 import torch
 from support import (
-    INSTRUCTION_SETS,
     INTEGERS,
     LAYOUTS,
     array,
@@ -16,24 +15,18 @@ from support import (
     assert_same_bits,
     described,
     forcing,
+    kernels,
+    on_each,
     pick,
     random_values,
+    reaching,
 )
 
 import millpond
 
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
-FLOAT_KERNELS = {
-    "cpu": ["portable"],
-    **{name: ["sorted", "table"] for name in INSTRUCTION_SETS},
-    "metal": [""],
-    "cuda": ["portable", "sorted", "atomics", "fixed_point", "claims", "bins", "scan", "spread"],
-}
-INTEGER_KERNELS = FLOAT_KERNELS | {"cuda": ["portable", "atomics", "bins"]}
-
-
-def variants(kernels):
-    return [(target, kernel) for target, names in kernels.items() for kernel in names]
+PASSES = ("forward", "backward")
+ONLY_FOR_FLOATS = [("cuda", name) for name in ("sort_groups", "search_index", "atomic_fixed_point", "atomic_claims")]
 
 
 @dataclasses.dataclass
@@ -86,9 +79,9 @@ def check_in_place(problem, base, src, expected, scale=None):
     assert_close(updated, expected, scale)
 
 
-@pytest.mark.parametrize(("target", "kernel"), variants(FLOAT_KERNELS), indirect=["target"])
+@on_each(kernels("scatter", *PASSES))
 def test_floats_match_the_oracle(target, kernel, seeds):
-    with forcing(kernel) as forced:
+    with reaching(kernel, target.name, "scatter", *PASSES):
         for seed in seeds(150):
             rng = np.random.default_rng(seed)
             problem, dtype = draw_problem(rng, target.device), pick(rng, target.floats)
@@ -102,7 +95,6 @@ def test_floats_match_the_oracle(target, kernel, seeds):
             }.get(problem.reduce)
             with described(f"seed {seed}: {problem} {dtype} {kind} strides {src.stride()} {problem.index.stride()}"):
                 assert_close(problem(base, src), values, scale)
-                forced.note()
                 check_in_place(problem, base, src, values, scale)
                 y = problem(base.requires_grad_(), src.requires_grad_())
                 assert_close(y, values, scale)
@@ -112,13 +104,11 @@ def test_floats_match_the_oracle(target, kernel, seeds):
                     torch.autograd.grad(y, (base, src), grad), pullback(array(grad)), strict=True
                 ):
                     assert_close(actual, wanted)
-                forced.note()
-    assert forced.calls > 0 or not kernel
 
 
-@pytest.mark.parametrize(("target", "kernel"), variants(INTEGER_KERNELS), indirect=["target"])
+@on_each([pair for pair in kernels("scatter", "forward") if pair not in ONLY_FOR_FLOATS])
 def test_integers_are_exact(target, kernel, seeds):
-    with forcing(kernel) as forced:
+    with reaching(kernel, target.name, "scatter", "forward"):
         for seed in seeds(80):
             rng = np.random.default_rng(1000 + seed)
             problem, dtype = draw_problem(rng, target.device), pick(rng, INTEGERS)
@@ -131,13 +121,13 @@ def test_integers_are_exact(target, kernel, seeds):
             values = array(torch.from_numpy(problem.expected(base, src)[0]).to(dtype))
             with described(f"seed {seed}: {problem} {dtype}"):
                 assert_close(problem(base, src), values)
-                forced.note()
                 check_in_place(problem, base, src, values)
-    assert forced.calls > 0 or not kernel
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize(("kernel", "slots"), [("fixed_point", 9), ("fixed_point", 500), ("claims", 500)])
+@pytest.mark.parametrize(
+    ("kernel", "slots"), [("atomic_fixed_point", 9), ("atomic_fixed_point", 500), ("atomic_claims", 500)]
+)
 def test_fixed_point_sums_keep_each_target_s_own_scale(cuda, dtype, kernel, slots):
     info = torch.finfo(dtype)
     least = info.smallest_normal * info.eps
@@ -154,10 +144,8 @@ def test_fixed_point_sums_keep_each_target_s_own_scale(cuda, dtype, kernel, slot
     ]
     src = torch.tensor([value for members, _ in groups for value in members], dtype=dtype, device=cuda)
     index = torch.tensor([slot for slot, (members, _) in enumerate(groups) for _ in members], device=cuda)
-    with forcing(kernel) as forced:
+    with reaching(kernel, cuda, "scatter", "forward"):
         y = millpond.index_add(src.new_full((slots,), -0.0), 0, index, src)
-        forced.note()
-    assert forced.calls == 1
     assert list(map(repr, y.tolist())) == [repr(float(total)) for _, total in groups] + ["-0.0"] * (slots - len(groups))
 
 
@@ -169,10 +157,8 @@ def test_a_table_larger_than_the_cache(cuda, reduce, kind, shape, dim):
     index = (rng.random(src_shape if dim else (src_shape[0], 1)) ** 3 * shape[dim]).astype(np.int64)
     problem = Problem(shape, src_shape, dim, reduce, True, torch.tensor(index, device=cuda).expand(src_shape))
     base, src = (random_values(rng, each, torch.float32, kind).to(cuda) for each in (shape, src_shape))
-    with forcing("fixed_point") as forced:
+    with reaching("atomic_fixed_point", cuda, "scatter", "forward"):
         assert_close(problem(base, src), problem.expected(base, src)[0], 30)
-        forced.note()
-    assert forced.calls == 1
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
@@ -199,7 +185,7 @@ def test_rows_longer_than_a_slab(device, reduce, dtype, width):
     if reduce == "prod":
         src = 1 - 2 * (src < 0).to(dtype)
     values, pullback = problem.expected(base, src)
-    with forcing("sorted"):
+    with forcing("sort_groups"):
         check_in_place(problem, base, src, values)
         y = problem(base, src.requires_grad_(dtype.is_floating_point))
     assert_close(y, values)
@@ -212,7 +198,7 @@ def test_one_giant_group_goes_through_every_level(device, width):
     entries = 8 * 64**3 + 777
     src = torch.randint(0, 4, (entries, width), device=device).float()
     index = (torch.arange(entries, device=device) > 5).long()
-    with forcing("sorted"):
+    with forcing("sort_groups"):
         y = millpond.index_add(src.new_zeros(2, width), 0, index, src)
     assert_close(y, np.stack([array(src[:6]).sum(0), array(src[6:]).sum(0)]), scale=0)
 
@@ -230,7 +216,7 @@ def test_a_plan_outlives_changes_to_its_index(target, reduce):
     assert_close(torch.autograd.grad(y.sum(), src)[0], pullback(np.ones(y.shape))[1])
 
 
-@pytest.mark.parametrize(("target", "kernel"), variants(FLOAT_KERNELS), indirect=["target"])
+@on_each(kernels("scatter", *PASSES))
 @pytest.mark.parametrize(("entries", "width"), [(6, 1), (600, 1), (600, 16), (30000, 3)])
 def test_terms_that_overflow_on_the_way_do_not_spoil_a_result(target, kernel, entries, width):
     index = torch.arange(entries, device=target.device) % 3

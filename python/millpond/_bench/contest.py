@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,6 +47,13 @@ _STOCK = stock_api(widen=True)
 def train_step(forward: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
     leaves = [x.detach().requires_grad_() for x in inputs]
     return [each for each in torch.autograd.grad(forward(*leaves), leaves, grad, allow_unused=True) if each is not None]
+
+
+def steps_of(problem: Problem) -> dict[str, Callable[[], object]]:
+    """Inference and training, through the millpond functions."""
+    forward = functools.partial(problem.call, millpond)
+    grad = problem.arrange_grad(forward(*problem.inputs))
+    return {"infer": lambda: forward(*problem.inputs), "train": lambda: train_step(forward, problem.inputs, grad)}
 
 
 def peak_megabytes(function: Callable[[], object]) -> int:

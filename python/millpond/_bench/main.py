@@ -40,7 +40,9 @@ def run(args: argparse.Namespace) -> int:
     chosen = [
         (label, workload, dtype, layout)
         for workload in (
-            sweeps.sweep(args.seed, shrink) if args.sweep else workloads.WORKLOADS + graph_workloads.WORKLOADS
+            sweeps.sweep(args.seed, sweeps.CPU_SHRINK if device == "cpu" else 1)
+            if args.sweep
+            else workloads.WORKLOADS + graph_workloads.WORKLOADS
         )
         for dtype, layout in workload.variants
         if re.search(args.only, label := workload.label(dtype, layout)) and (device, dtype) != ("mps", torch.float64)

@@ -14,6 +14,7 @@ from millpond._bench.workloads import Problem, Workload
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _PER_FAMILY = 60
+CPU_SHRINK = 32
 
 
 @dataclasses.dataclass

@@ -7,7 +7,7 @@
 
 namespace millpond::graph::tuned {
 
-struct NodeVectorsJob {
+struct GatherNeighboursJob {
   const Problem* problem;
   Params params;  // At level 0 a task is a stretch of the nodes; above it, a chunk.
   void* chunks;   // For each, a row of values and one of ties.
@@ -18,11 +18,14 @@ struct NodeVectorsJob {
 };
 
 // A task is one sorted edge.
-struct EdgeVectorsJob {
+struct GatherEdgeEndsJob {
   const Problem* problem;
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
 };
+
+extern const Kernel<Problem> kGatherNeighbours, kGatherEdgeEnds, kPortable;
+extern const Kernel<SortProblem> kPortableSort;
 
 }  // namespace millpond::graph::tuned

@@ -1,5 +1,5 @@
 // Which graph kernel runs on CUDA. First match wins.
-#include "core/kernel_names.h"
+#include "core/catalogue.h"
 #include "graph/cuda/kernels.cuh"
 #include "graph/launches.h"
 #include "runtime/cuda/radix_sort.cuh"
@@ -7,17 +7,18 @@
 namespace millpond::graph {
 namespace {
 
+constexpr Kernel<Problem> kPortable = {"portable", always, run_portable<cuda::Launcher>};
+constexpr Kernel<SortProblem> kPortableSort = {"portable", always, run_sort<cuda::Launcher>};
+
 constexpr Rule<Problem> kProducts[] = {
-    {"node_vectors", node_vectors_applies, always, run_node_vectors, "each neighbour's row is read in vectors"},
-    {"edge_vectors", edge_vectors_applies, always, run_edge_vectors, "both rows are read in vectors"},
-    {"portable", always, always, run_portable<cuda::Launcher>, "handles every valid problem"},
+    {kGatherNeighbours, always, "each neighbour's row is read in vectors"},
+    {kGatherEdgeEnds, always, "both rows of an edge are read in vectors"},
+    last_resort(kPortable),
 };
 
-constexpr Rule<SortProblem> kSorts[] = {
-    {"portable", always, always, run_sort<cuda::Launcher>, "handles every valid problem"},
-};
+constexpr Rule<SortProblem> kSorts[] = {last_resort(kPortableSort)};
 
-const KernelNames kNames(kProducts, kSorts);
+const Listing kListing = Listing("graph", "cuda").with("products", kProducts);
 
 }  // namespace
 

@@ -1,16 +1,10 @@
-// The tuned graph kernels. Each file has a test of whether its kernel gives the right result, and its launch.
+// The graph kernels for CUDA, each in the file of its name.
 #pragma once
 
 #include "graph/problem.h"
 
 namespace millpond::graph {
 
-// node_vectors.cu
-bool node_vectors_applies(const Problem& problem);
-void run_node_vectors(const Context& context, const Problem& problem);
-
-// edge_vectors.cu
-bool edge_vectors_applies(const Problem& problem);
-void run_edge_vectors(const Context& context, const Problem& problem);
+extern const Kernel<Problem> kGatherNeighbours, kGatherEdgeEnds;
 
 }  // namespace millpond::graph

@@ -153,7 +153,7 @@ void run_with_padded_rows(const Context& context, const Problem& given, Carve&& 
     for (int role = 0; role < kRoles; ++role) copies[role] = carver.take<T>(vectors_in(role) * V);
   };
   cuda::Launcher launcher(context);
-  run_staged(launcher, given, carve_all, [&](Problem problem) {
+  run_with_stand_ins(launcher, given, carve_all, [&](Problem problem) {
     for (int role = 0; role < kRoles; ++role) {
       if (copies[role] == nullptr) continue;
       cuda::launch(context, pad_heads<T>, cuda::grid_for(vectors_in(role), 256), typed<T>(problem.data[role]),

@@ -10,14 +10,14 @@ namespace millpond::pool::tuned {
 // Cuts the written tensor into blocks of one image, which are the tasks.
 struct Blocks {
   Five shape, size;
-  bool channels_first;  // Whether consecutive tasks take neighbouring channels, not neighbouring pixels.
+  bool channels_inner;  // Whether consecutive tasks take neighbouring channels, not neighbouring pixels.
 
   [[nodiscard]] MP_FN Five counts() const {
     return {shape.n, ceil_div(shape.c, size.c), ceil_div(shape.z, size.z), ceil_div(shape.y, size.y),
             ceil_div(shape.x, size.x)};
   }
   [[nodiscard]] MP_FN Five first_of(Long task) const {
-    const Five at = element_at(counts(), channels_first, task);
+    const Five at = element_at(counts(), channels_inner, task);
     return {at.n, at.c * size.c, at.z * size.z, at.y * size.y, at.x * size.x};
   }
   [[nodiscard]] MP_FN Five size_from(Five first) const {
@@ -49,7 +49,7 @@ struct Span {
   double counted;  // This axis's factor of the divisor.
 };
 
-struct LanesJob {
+struct GatherChannelsJob {
   Problem problem;
   Blocks blocks;
   Five most_read;  // By one block.
@@ -60,7 +60,7 @@ struct LanesJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-struct StripsJob {
+struct GatherStripsJob {
   Problem problem;
   Blocks blocks;
   int longest_strip;
@@ -69,7 +69,7 @@ struct StripsJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-struct SeparableJob {
+struct SlideTilesJob {
   Problem problem;
   Blocks blocks;
   Five most_read;
@@ -80,14 +80,14 @@ struct SeparableJob {
 };
 
 // A task is one output.
-struct RunsJob {
+struct SplitRunsJob {
   Problem problem;
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-struct DisjointJob {
+struct SelectDisjointJob {
   Problem problem;
   Blocks blocks;
   bool is_planar;
@@ -96,7 +96,7 @@ struct DisjointJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-struct PhasesJob {
+struct GatherRowsJob {
   Problem problem;
   Blocks blocks;
   Long rows, pitch;  // Of a block's outputs in scratch memory.
@@ -105,7 +105,7 @@ struct PhasesJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-struct WinnersJob {
+struct PushWinnersJob {
   Problem problem;
   Blocks blocks;  // Each is one stretch of a channel's flat indices.
   Long width;     // Of the tile: 1 if it holds one channel at a time.
@@ -115,29 +115,17 @@ struct WinnersJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-// Whether each kernel gives the right result, and its launch.
 // plan_windows.cpp
-bool direct_applies(const Problem& problem);
-void run_direct(const Context& context, const Problem& problem);
-bool strips_applies(const Problem& problem);
-void run_strips(const Context& context, const Problem& problem);
-bool staged_applies(const Problem& problem);
-void run_staged(const Context& context, const Problem& problem);
-bool separable_applies(const Problem& problem);
-void run_separable(const Context& context, const Problem& problem);
-bool runs_applies(const Problem& problem);
-void run_runs(const Context& context, const Problem& problem);
-// How many adjacent elements of a window the runs kernel can count on.
+extern const Kernel<Problem> kGatherChannels, kGatherChannelsStaged, kGatherStrips, kSlideTiles, kSplitRuns;
+// How many adjacent elements of a window split_runs can count on.
 Long shortest_run(const Problem& problem);
 
 // plan_winners.cpp
-bool disjoint_applies(const Problem& problem);
-void run_disjoint(const Context& context, const Problem& problem);
-bool phases_applies(const Problem& problem);
-void run_phases(const Context& context, const Problem& problem);
-bool winners_applies(const Problem& problem);
-void run_winners(const Context& context, const Problem& problem);
-// How many adjacent outputs the phases kernel can count on.
+extern const Kernel<Problem> kSelectDisjoint, kGatherRows, kPushWinners;
+// How many adjacent outputs gather_rows can count on.
 Long shortest_phase(const Problem& problem);
+
+// Each in the file of its name.
+extern const Kernel<Problem> kGatherPowers, kPushIndices, kPortable;
 
 }  // namespace millpond::pool::tuned

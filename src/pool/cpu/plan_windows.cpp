@@ -52,13 +52,13 @@ Long table_bytes(const Problem& problem, Five written, Five read) {
   Long bytes = 0;
   for (const auto side : kSides) {
     bytes += cpu::whole_lines(written.*side * Long{sizeof(Span)});
-    if (problem.writes_input_side()) bytes += cpu::whole_lines(read.*side * cell_bytes(problem));
+    if (problem.writes_input_side()) bytes += cpu::whole_lines(read.*side * wide_bytes(problem.dtype));
   }
   return bytes;
 }
 
 cpu::Isa isa_for_channels(const Problem& problem) {
-  return cpu::isa_within(problem.params.channels * cell_bytes(problem));
+  return cpu::isa_within(problem.params.channels * wide_bytes(problem.dtype));
 }
 
 // The pixels of all the tiles of a block, from its size and the size that it reads.
@@ -68,14 +68,14 @@ template <class Job>
 void run_blocks(const Context& context, const Job& job, Long tile_pixels) {
   const Problem& problem = job.problem;
   const Long bytes = table_bytes(problem, job.blocks.size, read_for(problem, job.blocks.size)) +
-                     tile_pixels * job.blocks.size.c * cell_bytes(problem) + 4 * cpu::kCacheLine;
+                     tile_pixels * job.blocks.size.c * wide_bytes(problem.dtype) + 4 * cpu::kCacheLine;
   cpu::run_job(context, isa_for_channels(problem), job, Problem::volume(job.blocks.counts()), rough_cycles(problem),
                bytes);
 }
 
 // A group of vectors wide, or one if the windows are too large for that.
 std::optional<Five> tiled_block(const Problem& problem, TilePixels tile_pixels, Long usual_bytes) {
-  const Long cell = cell_bytes(problem);
+  const Long cell = wide_bytes(problem.dtype);
   const Long lanes = cpu::vector_bytes(isa_for_channels(problem)) / cell;
   const Long window_bytes = pixels_of(read_for(problem, {1, 1, 1, 1, 1})) * lanes * cell;
   Five size = written_shape(problem);
@@ -109,21 +109,11 @@ Blocks direct_blocks(const Problem& problem) {
     room /= blocks.size.*side;
   }
   // With few pixels, the channels are cut too. The last block must have a whole vector.
-  const Long lanes = cpu::vector_bytes(isa) / cell_bytes(problem);
+  const Long lanes = cpu::vector_bytes(isa) / wide_bytes(problem.dtype);
   const Long cuts = ceil_div<Long>(cpu::threads_for(rough_cycles(problem)) * 2 - 1, Problem::volume(blocks.counts()));
   const Long channels = ceil_div(shape.c, cuts * cpu::kGroup * lanes) * cpu::kGroup * lanes;
   if (shape.c % channels == 0 || shape.c % channels >= lanes) blocks.size.c = channels;
   return blocks;
-}
-
-}  // namespace
-
-std::size_t most_scratch_for_windows(const Problem& problem) {
-  Long tables = 0;
-  for (const auto side : kSides)
-    tables += cpu::whole_lines((problem.input_shape().*side + problem.output_shape().*side) * 2 * Long{sizeof(Span)});
-  return cpu::most_threads() *
-         (kMostTileBytes + tables + 2 * problem.params.channels * cell_bytes(problem) + 16 * cpu::kCacheLine);
 }
 
 bool direct_applies(const Problem& problem) {
@@ -136,12 +126,13 @@ bool direct_applies(const Problem& problem) {
     if (p.positions.c != 1) return false;
   }
   return (problem.writes_input_side() ? p.output : p.input).c == 1 && lanes_can_serve(problem) &&
-         p.channels * cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline);
+         p.channels * wide_bytes(problem.dtype) >= cpu::vector_bytes(cpu::Isa::kBaseline);
 }
 
 void run_direct(const Context& context, const Problem& problem) {
   const Blocks blocks = direct_blocks(problem);
-  run_blocks(context, LanesJob{problem, blocks, read_for(problem, blocks.size), false, reads_little_twice(problem)}, 0);
+  run_blocks(context,
+             GatherChannelsJob{problem, blocks, read_for(problem, blocks.size), false, reads_little_twice(problem)}, 0);
 }
 
 bool strips_applies(const Problem& problem) {
@@ -151,7 +142,7 @@ bool strips_applies(const Problem& problem) {
 void run_strips(const Context& context, const Problem& problem) {
   // A strip has few enough taps for the hardware to follow each, but is long enough for hints to come in time.
   const auto longest = static_cast<int>(clamped<Long>(4096 / pixel_bytes(problem), 8, 64));
-  run_blocks(context, StripsJob{problem, direct_blocks(problem), longest}, 2);
+  run_blocks(context, GatherStripsJob{problem, direct_blocks(problem), longest}, 2);
 }
 
 bool staged_applies(const Problem& given) {
@@ -163,24 +154,43 @@ void run_staged(const Context& context, const Problem& given) {
   const Problem problem = with_images_as_channels(given);
   const Five size = staged_block(problem).value_or(Five{});
   const Five read = read_for(problem, size);
-  run_blocks(context, LanesJob{problem, {written_shape(problem), size, false}, read, true, false},
+  run_blocks(context, GatherChannelsJob{problem, {written_shape(problem), size, false}, read, true, false},
              staged_pixels(problem, size, read));
 }
 
 // An empty window's maximum has no position to carry.
-bool separable_applies(const Problem& given) {
+bool tiles_applies(const Problem& given) {
   const Problem problem = with_images_as_channels(given);
   return lanes_can_serve(problem) && every_window_has_input(problem.params) && separable_block(problem);
 }
 
-void run_separable(const Context& context, const Problem& given) {
+void run_tiles(const Context& context, const Problem& given) {
   const Problem problem = with_images_as_channels(given);
   const Five size = separable_block(problem).value_or(Five{});
   const Five read = read_for(problem, size);
   const Blocks blocks{written_shape(problem), size, problem.params.input.c == 1};
-  run_blocks(context, SeparableJob{problem, blocks, read, largest_stage(size, read)},
+  run_blocks(context, SlideTilesJob{problem, blocks, read, largest_stage(size, read)},
              separable_pixels(problem, size, read));
 }
+
+bool runs_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  if (problem.outputs() == 0 || !every_window_has_input(p)) return false;
+  for (const auto member : kAxes) {
+    const Axis<Long> axis = p.*member;
+    const bool covers_once = p.placement == kSliding && axis.dilation == 1 && axis.stride == axis.taps &&
+                             axis.outputs * axis.taps >= axis.before + axis.length;
+    if (problem.writes_input_side() && !covers_once) return false;
+  }
+  return shortest_run(problem) * wide_bytes(problem.dtype) >= cpu::vector_bytes(cpu::Isa::kBaseline);
+}
+
+void run_runs(const Context& context, const Problem& problem) {
+  const cpu::Isa isa = cpu::isa_within(shortest_run(problem) * wide_bytes(problem.dtype));
+  cpu::run_job(context, isa, SplitRunsJob{problem}, problem.outputs(), rough_cycles(problem));
+}
+
+}  // namespace
 
 Long shortest_run(const Problem& problem) {
   const Params& p = problem.params;
@@ -195,21 +205,10 @@ Long shortest_run(const Problem& problem) {
   return run;
 }
 
-bool runs_applies(const Problem& problem) {
-  const Params& p = problem.params;
-  if (problem.outputs() == 0 || !every_window_has_input(p)) return false;
-  for (const auto member : kAxes) {
-    const Axis<Long> axis = p.*member;
-    const bool covers_once = p.placement == kSliding && axis.dilation == 1 && axis.stride == axis.taps &&
-                             axis.outputs * axis.taps >= axis.before + axis.length;
-    if (problem.writes_input_side() && !covers_once) return false;
-  }
-  return shortest_run(problem) * cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline);
-}
-
-void run_runs(const Context& context, const Problem& problem) {
-  const cpu::Isa isa = cpu::isa_within(shortest_run(problem) * cell_bytes(problem));
-  cpu::run_job(context, isa, RunsJob{problem}, problem.outputs(), rough_cycles(problem));
-}
+const Kernel<Problem> kGatherChannels = {"gather_channels", direct_applies, run_direct};
+const Kernel<Problem> kGatherChannelsStaged = {"gather_channels_staged", staged_applies, run_staged};
+const Kernel<Problem> kGatherStrips = {"gather_strips", strips_applies, run_strips};
+const Kernel<Problem> kSlideTiles = {"slide_tiles", tiles_applies, run_tiles};
+const Kernel<Problem> kSplitRuns = {"split_runs", runs_applies, run_runs};
 
 }  // namespace millpond::pool::tuned

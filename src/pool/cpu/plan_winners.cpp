@@ -53,7 +53,7 @@ Long pixels_under_window(const Params& p) {
 bool prefers_whole_pixels(const Problem& problem) {
   const Params& p = problem.params;
   const bool in_place = needs_no_tile(problem, p.channels);
-  const Long pixels = most_block_bytes(in_place) / cell_bytes(problem) / p.channels;
+  const Long pixels = most_block_bytes(in_place) / wide_bytes(problem.dtype) / p.channels;
   const Long inputs_per_output = problem.inputs() / problem.outputs();
   if (pixels == 0) return false;
   const Long reads = 1 + pixels_under_window(p) / pixels;
@@ -61,7 +61,7 @@ bool prefers_whole_pixels(const Problem& problem) {
 }
 
 // Margins stand for the windows that would lie before the first and after the last.
-PhasesJob phases_job(const Problem& problem, Long slices, Long rows) {
+GatherRowsJob rows_job(const Problem& problem, Long slices, Long rows) {
   const Axis<Long> x = problem.params.x;
   const Five size = {1, 1, slices, rows, x.length};
   const Five read = read_for(problem, size);
@@ -69,11 +69,9 @@ PhasesJob phases_job(const Problem& problem, Long slices, Long rows) {
   return {problem, {problem.input_shape(), size, false}, read.z * read.y, pitch};
 }
 
-Long scratch_bytes(const PhasesJob& job) {
-  return 2 * cpu::whole_lines(job.rows * job.pitch * cell_bytes(job.problem));
+Long scratch_bytes(const GatherRowsJob& job) {
+  return 2 * cpu::whole_lines(job.rows * job.pitch * wide_bytes(job.problem.dtype));
 }
-
-}  // namespace
 
 bool disjoint_applies(const Problem& problem) {
   const Params& p = problem.params;
@@ -90,30 +88,25 @@ void run_disjoint(const Context& context, const Problem& problem) {
   const bool is_planar = rows_are_adjacent(problem.params);
   Blocks blocks{shape, block_within(shape, is_planar ? kInputsPerTask : kInputsPerTask / shape.c), false};
   if (!is_planar) blocks.size.c = shape.c;
-  cpu::run_job(context, cpu::isa_within(selected_bytes(problem)), DisjointJob{problem, blocks, is_planar},
+  cpu::run_job(context, cpu::isa_within(selected_bytes(problem)), SelectDisjointJob{problem, blocks, is_planar},
                Problem::volume(blocks.counts()), rough_cycles(problem));
 }
 
-Long shortest_phase(const Problem& problem) {
-  const Axis<Long> x = problem.params.x;
-  return lesser(x.outputs, x.length / x.stride);
-}
-
-bool phases_applies(const Problem& problem) {
+bool rows_applies(const Problem& problem) {
   const Params& p = problem.params;
   return rows_are_adjacent(p) && p.placement == kSliding && p.x.stride <= 2 && lanes_can_serve(problem) &&
-         shortest_phase(problem) * cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline) &&
-         scratch_bytes(phases_job(problem, 1, 1)) <= cpu::kTileBytes;
+         shortest_phase(problem) * wide_bytes(problem.dtype) >= cpu::vector_bytes(cpu::Isa::kBaseline) &&
+         scratch_bytes(rows_job(problem, 1, 1)) <= cpu::kTileBytes;
 }
 
-void run_phases(const Context& context, const Problem& problem) {
+void run_rows(const Context& context, const Problem& problem) {
   constexpr Long kInputsPerTask = 1 << 13;
   const Five shape = problem.input_shape();
   const Long rows = greater<Long>(kInputsPerTask / greater(shape.x, problem.params.x.outputs), 1);
   const Long slices = lesser(shape.z, rows >= 16 ? greater<Long>(rows / shape.y, 4) : 1);
-  PhasesJob job = phases_job(problem, slices, lesser(shape.y, greater<Long>(rows / slices, 1)));
+  GatherRowsJob job = rows_job(problem, slices, lesser(shape.y, greater<Long>(rows / slices, 1)));
   job.blocks.size.c = clamped<Long>(kInputsPerTask / pixels_of(shape), 1, shape.c);
-  cpu::run_job(context, cpu::isa_within(shortest_phase(problem) * cell_bytes(problem)), job,
+  cpu::run_job(context, cpu::isa_within(shortest_phase(problem) * wide_bytes(problem.dtype)), job,
                Problem::volume(job.blocks.counts()), rough_cycles(problem), scratch_bytes(job));
 }
 
@@ -126,7 +119,7 @@ bool winners_applies(const Problem& problem) {
 void run_winners(const Context& context, const Problem& given) {
   const Problem problem = with_images_as_channels(given);
   const Params& p = problem.params;
-  const Long cell = cell_bytes(problem);
+  const Long cell = wide_bytes(problem.dtype);
   const Five shape = problem.input_shape();
   const bool is_planar = p.channels == 1 || p.input.c != 1;
   // A block reads again the windows that it shares with the next, so it should be several windows long, unless they
@@ -143,8 +136,19 @@ void run_winners(const Context& context, const Problem& given) {
   if (!is_planar) blocks.size.c = width;
   const double cycles = 0.25 * static_cast<double>(problem.inputs()) + 3 * static_cast<double>(problem.outputs());
   cpu::run_job(context, is_planar ? cpu::best_isa() : cpu::isa_within(width * cell),
-               WinnersJob{problem, blocks, width, in_place}, Problem::volume(blocks.counts()), cycles,
+               PushWinnersJob{problem, blocks, width, in_place}, Problem::volume(blocks.counts()), cycles,
                in_place ? 0 : pixels_of(blocks.size) * width * cell);
 }
+
+}  // namespace
+
+Long shortest_phase(const Problem& problem) {
+  const Axis<Long> x = problem.params.x;
+  return lesser(x.outputs, x.length / x.stride);
+}
+
+const Kernel<Problem> kSelectDisjoint = {"select_disjoint", disjoint_applies, run_disjoint};
+const Kernel<Problem> kGatherRows = {"gather_rows", rows_applies, run_rows};
+const Kernel<Problem> kPushWinners = {"push_winners", winners_applies, run_winners};
 
 }  // namespace millpond::pool::tuned

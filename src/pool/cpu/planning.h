@@ -15,8 +15,6 @@ inline constexpr Long kMostSide = 4096;
 inline constexpr std::array kSides = {&Five::z, &Five::y, &Five::x};
 inline constexpr std::array kAxes = {&Params::z, &Params::y, &Params::x};
 
-inline Long cell_bytes(const Problem& problem) { return static_cast<Long>(size_of(wide_dtype(problem.dtype))); }
-
 inline Long pixel_bytes(const Problem& problem) {
   return problem.params.channels * static_cast<Long>(size_of(problem.dtype));
 }
@@ -83,16 +81,5 @@ inline bool every_window_has_input(const Params& p) {
   }
   return true;
 }
-
-// plan_windows.cpp. No kernel of an average or of its gradient takes more workspace.
-std::size_t most_scratch_for_windows(const Problem& problem);
-
-// powers.cpp
-bool powers_applies(const Problem& problem);
-void run_powers(const Context& context, const Problem& problem);
-
-// by_index.cpp
-bool by_index_applies(const Problem& problem);
-void run_by_index(const Context& context, const Problem& problem);
 
 }  // namespace millpond::pool::tuned

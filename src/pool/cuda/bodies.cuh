@@ -1,4 +1,4 @@
-// Turns a kernel's bodies into the two things that the table needs: whether it applies, and its launch.
+// Turns bodies, each one thread's work, into a kernel that runs them where the tensors lie or through shared memory.
 #pragma once
 
 #include "pool/cuda/direct.cuh"
@@ -43,13 +43,18 @@ void run_direct(const Context& context, const Problem& problem) {
 }
 
 template <class Select>
-constexpr Bodies bodies_of() {
-  return {Select::applies, run_direct<Select>, staged_sites<Select>, run_staged<Select>};
+constexpr Kernel<Problem> direct_kernel(const char* name) {
+  return {name, Select::applies, run_direct<Select>};
 }
 
 template <class Select>
-constexpr Bodies direct_bodies_of() {
-  return {Select::applies, run_direct<Select>, nullptr, nullptr};
+bool staging_applies(const Problem& problem) {
+  return Select::applies(problem) && staged_sites<Select>(problem) > 0;
+}
+
+template <class Select>
+constexpr StagedKernel staged_kernel(const char* name) {
+  return {{name, staging_applies<Select>, run_staged<Select>}, staged_sites<Select>};
 }
 
 }  // namespace millpond::pool

@@ -1,186 +1,219 @@
 // Which pooling kernel runs on CUDA. First match wins.
-#include "core/kernel_names.h"
 #include "core/lent_workspace.h"
 #include "pool/cuda/kernels.cuh"
 #include "pool/cuda/layout.cuh"
+#include "pool/cuda/tuning.h"
 #include "runtime/cuda/launcher.cuh"
 
 namespace millpond::pool {
 namespace {
 
-Long windows_per_input(const Problem& problem) {
+Long overlap(const Problem& problem) {
   return ceil_div(kernel_volume(problem) * output_plane(&problem.params), input_plane(&problem.params));
 }
 
-double inputs_per_output(const Problem& problem) {
+double shrinkage(const Problem& problem) {
   return static_cast<double>(input_plane(&problem.params)) / static_cast<double>(output_plane(&problem.params));
 }
 
-Long inputs(const Problem& problem) {
-  return problem.params.batch * problem.params.channels * input_plane(&problem.params);
-}
 bool is_planar(const Problem& problem) {
   return problem.params.channels == 1 || problem.params.input.c > problem.params.input.x;
 }
 
-bool overlaps_along_a_line(const Problem& problem) { return windows_per_input(problem) >= 4; }
+bool suits_lines(const Problem& problem) { return overlap(problem) >= tuning.least_overlap_to_slide_lines; }
 
-// A strip of rows reads a tall window's height again, which is more than two passes cost.
-bool suits_separable(const Problem& problem) {
-  const bool is_tall = problem.params.y.taps >= 24 && axes_applies(problem);
-  return !is_tall && windows_per_input(problem) >= (is_planar(problem) && !problem.writes_input_side() ? 4 : 8);
+// A tile reads a tall window's height again, which is more than a pass for each axis costs.
+bool suits_tiles(const Problem& problem) {
+  const bool is_tall = problem.params.y.taps >= tuning.least_window_rows_to_slide_axes && kSlideAxes.applies(problem);
+  const bool reads_planes = is_planar(problem) && !problem.writes_input_side();
+  return !is_tall && overlap(problem) >= (reads_planes ? tuning.least_overlap_to_slide_planar_tiles
+                                                       : tuning.least_overlap_to_slide_tiles);
 }
 
 // Going forward, small windows overlap widely only where they enlarge the input, and then there is nothing to share.
 bool suits_axes(const Problem& problem) {
-  return windows_per_input(problem) >= 16 && (problem.writes_input_side() || kernel_volume(problem) >= 48);
+  return overlap(problem) >= tuning.least_overlap_to_slide_axes &&
+         (problem.writes_input_side() || kernel_volume(problem) >= tuning.least_taps_to_slide_axes);
 }
 
-bool suits_winners(const Problem& problem) { return windows_per_input(problem) >= 24; }
-
-bool has_many_outputs(const Problem& problem) { return inputs_per_output(problem) <= 2.25; }
-
-bool fills_columns(const Problem& problem) {
-  return has_many_outputs(problem) && problem.params.y.outputs >= 3 && problem.outputs() >= 8 * cuda::kBusyThreads;
+// A thread to a window either leaves the GPU idle, or has neighbouring threads read far apart.
+bool suits_splitting(const Problem& problem) {
+  const Params& p = problem.params;
+  const Long taps = kernel_volume(problem);
+  const Long threads = problem.outputs() / (input_is_packed(problem) ? 8 : 4);
+  const bool is_idle = threads < lesser(tuning.busy_threads_per_tap * taps, tuning.busy_threads);
+  const bool reads_far_apart = is_planar(problem) && p.x.length >= tuning.least_planar_stride_to_split * p.x.outputs;
+  return taps >= tuning.least_taps_to_always_split ||
+         (taps >= tuning.least_taps_to_split && (is_idle || reads_far_apart));
 }
 
-// A step for each output is cheaper than a load for each input where outputs are few. But a brick of many interleaved
-// channels has few pixels, and then most windows only graze it.
-bool suits_phases(const Problem& problem) {
-  const bool has_wide_bricks = is_planar(problem) || (problem.params.channels <= 32 && !input_is_packed(problem));
-  const bool has_few_outputs = inputs_per_output(problem) >= 3.5 && kernel_volume(problem) >= 9;
-  return has_wide_bricks && (has_few_outputs || !slabs_applies(problem) || !has_many_slabs(problem));
+bool suits_columns(const Problem& problem) {
+  return shrinkage(problem) <= tuning.most_shrinkage_for_columns && problem.params.y.outputs > 2 &&
+         problem.outputs() >= tuning.least_outputs_for_columns;
+}
+
+// Staging only pays for a large tensor, if it gives a block's threads enough to do. It copies a slice for each window
+// that is deeper than its stride, which only the narrow stores of a 16-bit gradient are worth.
+template <const StagedKernel& kKernel>
+bool repays_staging(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool backward = problem.writes_input_side();
+  return kKernel.sites_per_block(problem) >= tuning.least_sites_to_stage &&
+         problem.inputs() >= (backward ? tuning.least_inputs_to_stage_backward : tuning.least_inputs_to_stage) &&
+         (p.z.taps <= p.z.stride || (backward && size_of(problem.dtype) == 2));
+}
+
+// float32 has only two lanes there, too few to share the cost of a general window.
+bool repays_staged_columns(const Problem& problem) {
+  return repays_staging<kGatherColumnsStaged>(problem) && size_of(problem.dtype) == 2 &&
+         shrinkage(problem) <= tuning.most_shrinkage_for_columns &&
+         shrinkage(problem) >= tuning.least_shrinkage_for_staged_columns;
 }
 
 // Lanes that are dealt out of a few interleaved channels store single elements far apart, and so do patches two
 // columns wide in rows of an odd length.
 bool stores_side_by_side(const Problem& problem) {
   const Params& p = problem.params;
-  return (is_planar(problem) ? p.x.stride == 1 || p.x.length % 2 == 0 : p.channels > 16 || input_is_packed(problem)) ||
-         !phases_applies(problem);
+  const bool has_long_pixels = p.channels >= tuning.least_channels_for_small_backward || input_is_packed(problem);
+  return (is_planar(problem) ? p.x.stride == 1 || p.x.length % 2 == 0 : has_long_pixels) ||
+         !kPushPhasedBricks.applies(problem);
 }
 
-// Staging only pays for a large tensor, if it gives a block's threads enough to do. It copies a slice for each window
-// that is deeper than its stride, which only the narrow stores of a 16-bit gradient are worth.
-template <const Bodies& kBodies>
-bool repays_staging(const Problem& problem) {
+bool suits_warp_bricks(const Problem& problem) { return overlap(problem) >= tuning.least_overlap_for_warp_bricks; }
+
+// Unless they are vectors, the slabs that share a thread's windows are the images or the planes, whichever are more.
+bool has_many_slabs(const Problem& problem) {
   const Params& p = problem.params;
-  const bool backward = problem.writes_input_side();
-  return kBodies.staged_sites(problem) >= 48 && inputs(problem) >= (backward ? 8 : 16) << 20 &&
-         (p.z.taps <= p.z.stride || (backward && size_of(problem.dtype) == 2));
+  return (input_is_packed(problem) && output_is_packed(problem)) ||
+         (layout_of(problem, 1, false).channels_inner ? p.batch : greater(p.batch, p.channels)) >= tuning.least_slabs;
 }
 
-// float32 has only two lanes there, too few to share the cost of a general window.
-bool repays_staged_columns(const Problem& problem) {
-  return repays_staging<kColumnForward>(problem) && size_of(problem.dtype) == 2 && has_many_outputs(problem) &&
-         inputs_per_output(problem) > 0.5;
+// A step for each output is cheaper than a load for each input where outputs are few. But a brick of many interleaved
+// channels has few pixels, and then most windows only graze it.
+bool suits_phased_bricks(const Problem& problem) {
+  const bool repays_grazing = problem.params.channels <= tuning.most_channels_for_phases ||
+                              shrinkage(problem) >= tuning.least_shrinkage_for_phases_of_any_channels;
+  const bool has_few_outputs =
+      shrinkage(problem) >= tuning.least_shrinkage_for_phases && kernel_volume(problem) >= tuning.least_taps_for_phases;
+  return (is_planar(problem) || (repays_grazing && !input_is_packed(problem))) &&
+         (has_few_outputs || !kGatherSlabs.applies(problem) || !has_many_slabs(problem));
 }
 
-template <const Bodies& kBodies>
-constexpr Rule<Problem> direct_rule(const char* kernel, const char* reason, bool (*wins)(const Problem&) = always) {
-  return {kernel, [](const Problem& problem) { return kBodies.applies(problem); }, wins,
-          [](const Context& context, const Problem& problem) { kBodies.run_direct(context, problem); }, reason};
-}
+using PoolRule = Rule<Problem>;
 
-template <const Bodies& kBodies>
-constexpr Rule<Problem> staged_rule(const char* kernel, bool (*wins)(const Problem&) = repays_staging<kBodies>) {
-  return {kernel, [](const Problem& problem) { return kBodies.applies(problem) && kBodies.staged_sites(problem) > 0; },
-          wins, [](const Context& context, const Problem& problem) { kBodies.run_staged(context, problem); },
-          "planar rows move as vectors through shared memory"};
-}
+constexpr const char* kMovesVectors = "planar rows move as vectors through shared memory";
+constexpr PoolRule kLines = {kSlideLines, suits_lines, "windows on one line overlap"};
+constexpr PoolRule kTiles = {kSlideTiles, suits_tiles, "windows of stride 1 overlap, and fit a tile"};
+constexpr PoolRule kAxes = {kSlideAxes, suits_axes, "windows overlap widely, at any stride"};
+constexpr PoolRule kSplit = {kSplitWindows, suits_splitting, "windows are few or large"};
+constexpr PoolRule kAny = {kGatherAnyWindows, always, "several channels share the window arithmetic"};
+constexpr PoolRule kSmallBackwardStaged = {kGatherSmallWindowsBackwardStaged,
+                                           repays_staging<kGatherSmallWindowsBackwardStaged>, kMovesVectors};
+constexpr PoolRule kSmallBackward = {kGatherSmallWindowsBackward, stores_side_by_side,
+                                     "windows of 2 x 2 and 3 x 3 are constants"};
+constexpr PoolRule kRuns = {kSelectRuns, always, "each vector of the gradient has one window"};
+constexpr PoolRule kSlabs = {kGatherSlabs, has_many_slabs, "many planes or images share the window arithmetic"};
+constexpr PoolRule kAnyBackward = {kGatherAnyWindowsBackward, always, "several channels share the window arithmetic"};
 
-constexpr Rule<Problem> kLines = {"lines", lines_applies, overlaps_along_a_line, run_lines,
-                                  "neighbouring windows share their work"};
-constexpr Rule<Problem> kSeparable = {"separable", separable_applies, suits_separable, run_separable,
-                                      "neighbouring windows share their work"};
-constexpr Rule<Problem> kAxes = {"axes", axes_applies, suits_axes, run_axes,
-                                 "a few steps for each axis, whatever the window"};
-constexpr Rule<Problem> kTeams = {"teams", teams_applies, windows_need_teams, run_teams,
-                                  "several threads share each large window"};
-constexpr Rule<Problem> kAny = direct_rule<kAnyForward>("any", "several channels share the window arithmetic");
-constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
-
-constexpr Rule<Problem> kForward[] = {
-    staged_rule<kSmallForward>("small_staged"),
-    direct_rule<kSmallForward>("small", "window sizes are constants"),
+constexpr PoolRule kForward[] = {
+    {kGatherSmallWindowsStaged, repays_staging<kGatherSmallWindowsStaged>, kMovesVectors},
+    {kGatherSmallWindows, always, "windows of 2 x 2 and 3 x 3 are constants"},
     kLines,
-    kSeparable,
+    kTiles,
     kAxes,
-    kTeams,
-    staged_rule<kColumnForward>("columns_staged", repays_staged_columns),
-    direct_rule<kColumnForward>("columns", "a column of outputs shares its window arithmetic", fills_columns),
+    kSplit,
+    {kGatherColumnsStaged, repays_staged_columns, kMovesVectors},
+    {kGatherColumns, suits_columns, "outputs are many, and a column of them shares its window arithmetic"},
     kAny,
-    kPortable,
+    last_resort(kPortable),
 };
 
-constexpr Rule<Problem> kBackward[] = {
-    staged_rule<kSmallBackward>("small_staged"),
-    direct_rule<kSmallBackward>("small", "window sizes are constants", stores_side_by_side),
-    kLines,
-    {"teams", runs_backward_applies, always, run_runs_backward, "each vector of the gradient has one window"},
-    kSeparable,
-    {"separable", separable_max_backward_applies, suits_separable, run_separable_max_backward,
-     "two steps per element, whatever the window"},
-    {"winners", winners_applies, suits_winners, run_winners, "a few steps per output, whatever the window"},
-    {"phases", phases_applies, suits_phases, run_phases, "one step per output, whatever the window"},
-    {"slabs", slabs_applies, has_many_slabs, run_slabs, "many slabs share the window arithmetic"},
-    kAxes,
-    direct_rule<kAnyBackward>("any", "several channels share the window arithmetic"),
-    kPortable,
+constexpr PoolRule kMaxBackward[] = {
+    kSmallBackwardStaged,
+    kSmallBackward,
+    kRuns,
+    {kPushLines, suits_tiles, "windows of stride 1 overlap, and an element takes two steps"},
+    {kPushWarpBricks, suits_warp_bricks, "windows overlap widely, and an output takes a few steps"},
+    {kPushPhasedBricks, suits_phased_bricks, "outputs are few, and each takes one step"},
+    kSlabs,
+    kAnyBackward,
+    last_resort(kPortable),
 };
 
-constexpr Rule<Problem> kLpForward[] = {kTeams, kAny, kPortable};
-
-constexpr Rule<Problem> kLpBackward[] = {
-    {"powers", powers_applies, always, run_powers, "the average's kernels take powers as they read"},
-    kPortable,
+constexpr PoolRule kAverageBackward[] = {
+    kSmallBackwardStaged, kSmallBackward, kLines, kRuns, kTiles, kSlabs, kAxes, kAnyBackward, last_resort(kPortable),
 };
 
-constexpr Rule<Problem> kFractionalForward[] = {
-    {"fractional", fractional_applies, always, run_fractional, "a column of outputs shares its samples"},
-    kPortable,
+constexpr PoolRule kLpForward[] = {kSplit, kAny, last_resort(kPortable)};
+constexpr PoolRule kLpSharing[] = {kSlabs, kAnyBackward};
+
+constexpr PoolRule kLpBackward[] = {
+    {kGatherPowers, always, "the average's kernels take powers as they read"},
+    last_resort(kPortable),
 };
 
-constexpr Rule<Problem> kUnpool[] = {
-    {"claims", always, always, run_unpool, "an integer maximum needs no sort"},
-    kPortable,
+constexpr PoolRule kFractionalForward[] = {
+    {kGatherDrawnWindows, always, "a column of outputs shares its samples"},
+    last_resort(kPortable),
 };
 
-constexpr Rule<Problem> kOthers[] = {kPortable};
+constexpr PoolRule kUnpool[] = {
+    {kAtomicClaims, always, "an integer maximum needs no sort"},
+    last_resort(kPortable),
+};
 
-const KernelNames kNames(kForward, kBackward, kLpForward, kLpBackward, kFractionalForward, kUnpool, kOthers);
+constexpr PoolRule kOthers[] = {last_resort(kPortable)};
+
+const Listing kListing = Listing("pool", "cuda")
+                             .with("forward", kForward)
+                             .with("max backward", kMaxBackward)
+                             .with("average backward", kAverageBackward)
+                             .with("Lp forward", kLpForward)
+                             .with("Lp backward", kLpBackward)
+                             .with("fractional forward", kFractionalForward)
+                             .with("unpool", kUnpool)
+                             .tuned_by(tuning);
 
 // Read where it lies, a gradient in the other layout would waste most of every sector. A slice of a few planes, or of
 // pixels that are not whole vectors, would waste most lanes.
 bool repays_dense_gradient(const Problem& problem, const Problem& dense) {
   const Params& p = problem.params;
-  if (is_dense(problem.output_shape(), p.output, p.channels_last != 0) || output_plane(&p) < 8) return false;
-  if (p.channels > 1 && (p.output.c == 1) != (p.channels_last != 0) && p.output.x != 0) return true;
-  return choose(kBackward, dense).run == run_axes ||
-         (p.channels_last != 0 ? input_is_packed(problem) && !output_is_packed(problem) : p.channels < 4);
+  const bool channels_last = p.channels_last != 0;
+  if (is_dense(problem.output_shape(), p.output, channels_last) ||
+      output_plane(&p) < tuning.least_pixels_to_copy_gradient)
+    return false;
+  if (p.channels > 1 && (p.output.c == 1) != channels_last && p.output.x != 0) return true;
+  if (problem.operation == Operation::kAverageBackward && &choose(kAverageBackward, dense).kernel == &kSlideAxes)
+    return true;
+  return channels_last ? input_is_packed(problem) && !output_is_packed(problem)
+                       : p.channels <= tuning.most_planes_to_copy_gradient;
 }
 
-void run_backward(const Context& context, const Problem& problem) {
+template <std::size_t N>
+void run_backward(const PoolRule (&rules)[N], const Context& context, const Problem& problem) {
   const Five shape = problem.output_shape();
   Problem dense = problem;
   dense.source = nullptr;
   dense.params.output = dense_strides(shape, problem.params.channels_last != 0);
-  if (!repays_dense_gradient(problem, dense)) return choose_and_run(kBackward, context, problem);
-  if (last_stage() != Stage::kRun) return choose_and_run(kBackward, context, dense);
+  if (!repays_dense_gradient(problem, dense)) return choose_and_run(rules, context, problem);
 
   void* copy = nullptr;
-  const std::size_t lent_bytes = choose(kBackward, dense).run == run_axes ? axes_scratch_bytes(dense) : 0;
-  const Context inner = carve_and_lend(context, lent_bytes, [&](Carver& carver) {
+  const auto run_on_copy = [&](const Context& inner) { choose_and_run(rules, inner, dense); };
+  const Context inner = carve_and_lend(context, run_on_copy, [&](Carver& carver) {
     dense.source = copy = carver.take<char>(problem.outputs() * static_cast<Long>(size_of(problem.dtype)));
   });
   const auto dims = [](Five five) { return Dims{five.n, five.c, five.z, five.y, five.x}; };
   cuda::Launcher launcher(context);
   copy_tensor(launcher, {problem.source, problem.dtype, dims(shape), dims(problem.params.output)},
               {copy, problem.dtype, dims(shape), dims(dense.params.output)});
-  choose_and_run(kBackward, inner, dense);
+  run_on_copy(inner);
 }
 
 }  // namespace
+
+const Kernel<Problem>& kernel_for_powers(const Problem& problem) {
+  return problem.writes_input_side() ? choose(kLpSharing, problem).kernel : choose(kLpForward, problem).kernel;
+}
 
 void run_on(OnCuda /*device*/, const Context& context, const Problem& problem) {
   if (problem.operation == Operation::kUnpool) return choose_and_run(kUnpool, context, problem);
@@ -190,8 +223,8 @@ void run_on(OnCuda /*device*/, const Context& context, const Problem& problem) {
     case Operation::kAverage:
       if (problem.params.placement == kFractional) return choose_and_run(kFractionalForward, context, problem);
       return choose_and_run(kForward, context, problem);
-    case Operation::kMaxBackward:
-    case Operation::kAverageBackward: return run_backward(context, problem);
+    case Operation::kMaxBackward: return run_backward(kMaxBackward, context, problem);
+    case Operation::kAverageBackward: return run_backward(kAverageBackward, context, problem);
     case Operation::kLp: return choose_and_run(kLpForward, context, problem);
     case Operation::kLpBackward: return choose_and_run(kLpBackward, context, problem);
     default: return choose_and_run(kOthers, context, problem);

@@ -66,7 +66,7 @@ __device__ __noinline__ Real any_lp_factor(const Geometry& geometry, Real total,
   return lp_factor(&geometry, total, gradient);
 }
 
-// An Lp pass writes the norms; or, if it is given their gradients, the factors of powers.cu, which are wide.
+// An Lp pass writes the norms; or, if it is given their gradients, the factors of gather_powers.cu, which are wide.
 template <class T, class L, class Layout>
 __device__ void finish_lp(const Layout& layout, const Buffers<T>& buffers, const L& lanes, const OutputWindows& w,
                           int z, int y, int x, Pack<Wide<T>, L::kCount> sums) {

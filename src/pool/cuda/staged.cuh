@@ -1,20 +1,17 @@
 // Runs a pooling body (see direct.cuh) on contiguous planar tensors, through shared memory.
 // Rows of any width start at any alignment, so threads cannot load them as vectors. But whole rows are one stretch of
 // memory: a block copies it in with 16-byte loads, runs the body there, and copies the result out the same way.
-// Its lanes are planes far enough apart to be aligned alike, each in a slot whose offset is a constant.
+// A thread's lanes are planes far enough apart to be aligned alike, each in a slot whose offset is a constant.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
 #include "pool/cuda/direct.cuh"
+#include "pool/cuda/stretches.cuh"
 
 namespace millpond::pool {
 
 // Every thread repeats the block's set-up, so fewer are better, unless each has a long body to get through.
 template <class Body>
 inline constexpr int kMostStagedThreads = Body::kBackward || Body::kSlots.input > Body::kSlots.output ? 128 : 256;
-// Elements that keep any type aligned, and so the most by which a stretch is shifted in its slot.
-inline constexpr int kSkew = 16;
 
 template <class T>
 struct StagedLanes {
@@ -27,12 +24,12 @@ struct StagedLanes {
   __device__ int channel(int v) const { return v; }
 };
 
-// The part of a plane that one block writes, in sites, and how blocks are numbered.
+// How a problem is cut among blocks. A site is what one thread writes, and a band is one row of sites.
 struct Staging {
   Geometry geometry;
-  Divider columns, bands, depths;
-  int planes;
-  Divider band_blocks, depth_blocks;
+  Divider columns, bands, depths;     // A block's sites in each plane.
+  int planes;                         // A block's, in each lane.
+  Divider band_blocks, depth_blocks;  // How many blocks share a plane.
   int all_planes, planes_per_lane;
   Long blocks;  // 0 if the problem cannot be staged.
   int threads;
@@ -46,6 +43,7 @@ struct SiteShape {
 
 Staging plan_staging(const Problem& problem, int lanes, SiteShape site, Slots slots);
 
+// What a body sees in place of the tensors' strides: lanes are slots, and images the planes within a slot.
 template <int kSlot>
 struct SlotStrides {
   static constexpr int c = kSlot + kSkew;
@@ -67,67 +65,6 @@ struct StagedLayout : Geometry {
   SlotStrides<kOutput> output, positions;
 };
 
-// What a block holds of one tensor, in its first lane: `pieces` stretches of `length`, one depth slice apart.
-struct Stretch {
-  Long start, lane_step, total;
-  int length, pieces, slice;
-  int pitch;   // Between pieces in the slot.
-  int origin;  // The offset of `start` from the element (0, 0, 0) of its plane, in the slot's strides.
-  int plane, width;
-
-  __device__ Stretch(const Staging& s, int first_plane, int planes, int3 size, Range<int> depths, Range<int> rows)
-      : slice(size.y * size.z), plane(size.x * slice), width(size.z) {
-    const bool whole_rows = rows.end - rows.begin == size.y;
-    start = Long{first_plane} * plane + depths.begin * slice + rows.begin * width;
-    lane_step = Long{s.planes_per_lane} * plane;
-    total = Long{s.all_planes} * plane;
-    length = whole_rows ? (planes - 1) * plane + (depths.end - depths.begin) * slice : (rows.end - rows.begin) * width;
-    pieces = whole_rows ? 1 : depths.end - depths.begin;
-    pitch = whole_rows ? slice : length + (slice - length) % kSkew;
-    origin = depths.begin * pitch + rows.begin * width;
-  }
-
-  template <class T>
-  __device__ int skew(const T* data) const {
-    return reinterpret_cast<std::uintptr_t>(data + start) % cuda::kVectorBytes / sizeof(T);
-  }
-
-  // Where a body finds element (0, 0, 0), were it there.
-  template <class T>
-  __device__ T* base(T* slots, const T* data) const {
-    return slots + skew(data) - origin;
-  }
-
-  // Eight neighbouring threads move one line of one lane. The ragged ends go by element.
-  template <bool kIn, int kLanes, int kSlotPitch, class T>
-  __device__ void copy(T* slots, T* data) const {
-    constexpr int V = cuda::kVectorLength<T>;
-    const int lane = threadIdx.x / 8 % kLanes;
-    const int member = threadIdx.x / (8 * kLanes) * 8 + threadIdx.x % 8;
-    const int members = blockDim.x / kLanes;
-    for (int piece = 0; piece < pieces; ++piece) {
-      const Long first = start + lane * lane_step + piece * slice;
-      const int count = clamped<Long>(total - first, 0, length);
-      const int shift = skew(data) + piece * pitch;
-      T* near = slots + lane * kSlotPitch + shift;
-      T* far = data + first;
-      const int head = min(-shift & (V - 1), count);
-      const int tail = head + (count - head) / V * V;
-      for (int at = head + member * V; at < tail; at += members * V) {
-        if constexpr (kIn) {
-          __pipeline_memcpy_async(near + at, far + at, cuda::kVectorBytes);
-        } else {
-          cuda::store_pack(far + at, cuda::load_pack<V>(near + at));
-        }
-      }
-      for (int end = member; end < head + count - tail; end += members) {
-        const int at = end < head ? end : end - head + tail;
-        kIn ? void(near[at] = far[at]) : void(far[at] = near[at]);
-      }
-    }
-  }
-};
-
 // What is read along one axis for these written elements. Never empty, so a body may read the nearest element.
 template <bool kBackward>
 __device__ Range<int> read_for(int placement, Axis<int> axis, Range<int> written, int unclipped_end) {
@@ -144,11 +81,53 @@ __device__ Range<int> read_for(int placement, Axis<int> axis, Range<int> written
   return {begin, clamped(read.end, begin + 1, size)};
 }
 
+// The part of the written tensor that this block owns, and the part of the other that it reads.
+template <class Body>
+struct Part {
+  Planes planes;
+  int first_band;
+  Range<int> depths, rows, read_depths, read_rows;
+
+  __device__ explicit Part(const Staging& s) {
+    constexpr bool kBackward = Body::kBackward;
+    const Geometry& g = s.geometry;
+    int number = blockIdx.x;
+    first_band = s.band_blocks.peel(number) * s.bands.divisor;
+    const int first_depth = s.depth_blocks.peel(number) * s.depths.divisor;
+    planes = {number * s.planes, min(s.planes, s.planes_per_lane - number * s.planes), s.planes_per_lane, s.all_planes};
+    const int top = first_band * Body::kRows - row_shift<Body>(g);
+    const int bottom = top + s.bands.divisor * Body::kRows;
+    depths = {first_depth, min(first_depth + s.depths.divisor, kBackward ? g.z.length : g.z.outputs)};
+    rows = {max(top, 0), min(bottom, kBackward ? g.y.length : g.y.outputs)};
+    read_depths = read_for<kBackward>(g.placement, g.z, depths, depths.end);
+    read_rows = read_for<kBackward>(g.placement, g.y, rows, bottom);
+  }
+
+  __device__ Stretches of(int3 size, bool is_written) const {
+    return {planes, size, is_written ? depths : read_depths, is_written ? rows : read_rows};
+  }
+};
+
+template <class Body, class Layout>
+__device__ void run_sites(const Staging& s, const Part<Body>& part, const Layout& layout,
+                          const Buffers<typename Body::T>& buffers) {
+  const int sites = part.planes.count * s.depths.divisor * s.bands.divisor * s.columns.divisor;
+#pragma unroll 1
+  for (int number = threadIdx.x; number < sites; number += blockDim.x) {
+    Site site;
+    site.image = number;
+    site.x = s.columns.peel(site.image);
+    site.y = part.first_band + s.bands.peel(site.image);
+    site.z = part.depths.begin + s.depths.peel(site.image);
+    if (site.z >= part.depths.end || site.y * Body::kRows - row_shift<Body>(s.geometry) >= part.rows.end) continue;
+    Body::run(layout, typename Body::L{site.image}, site, buffers);
+  }
+}
+
 template <class Body>
 __global__ void __launch_bounds__(kMostStagedThreads<Body>, kMostStagedThreads<Body> == 256 ? 4 : 6)
     staged(const __grid_constant__ Staging s, const Buffers<typename Body::T> tensors) {
   using T = typename Body::T;
-  using Layout = StagedLayout<Body::kSlots.input, Body::kSlots.output>;
   constexpr bool kBackward = Body::kBackward;
   constexpr int V = Body::L::kCount;
   constexpr int kInputPitch = Body::kSlots.input + kSkew;
@@ -157,58 +136,39 @@ __global__ void __launch_bounds__(kMostStagedThreads<Body>, kMostStagedThreads<B
   __shared__ alignas(cuda::kVectorBytes) T outputs[V * kOutputPitch];
   __shared__ alignas(cuda::kVectorBytes) Byte places[Body::kHasPlaces ? V * kOutputPitch : 1];
   const Geometry& g = s.geometry;
+  const Part<Body> part(s);
+  const Stretches input = part.of({g.z.length, g.y.length, g.x.length}, kBackward);
+  const Stretches output = part.of({g.z.outputs, g.y.outputs, g.x.outputs}, !kBackward);
 
-  int first_plane = blockIdx.x;
-  const int first_band = s.band_blocks.peel(first_plane) * s.bands.divisor;
-  const int first_depth = s.depth_blocks.peel(first_plane) * s.depths.divisor;
-  first_plane *= s.planes;
-  const int planes = min(s.planes, s.planes_per_lane - first_plane);
-  const int top = first_band * Body::kRows - row_shift<Body>(g);
-  const int bottom = top + s.bands.divisor * Body::kRows;
-  const Range<int> depths = {first_depth, min(first_depth + s.depths.divisor, kBackward ? g.z.length : g.z.outputs)};
-  const Range<int> rows = {max(top, 0), min(bottom, kBackward ? g.y.length : g.y.outputs)};
-  const Range<int> read_depths = read_for<kBackward>(g.placement, g.z, depths, depths.end);
-  const Range<int> read_rows = read_for<kBackward>(g.placement, g.y, rows, bottom);
-  const Stretch input(s, first_plane, planes, {g.z.length, g.y.length, g.x.length}, kBackward ? depths : read_depths,
-                      kBackward ? rows : read_rows);
-  const Stretch output(s, first_plane, planes, {g.z.outputs, g.y.outputs, g.x.outputs},
-                       kBackward ? read_depths : depths, kBackward ? read_rows : rows);
-
+  // Copy in what is read.
   if constexpr (kBackward) {
-    output.copy<true, V, kOutputPitch>(outputs, const_cast<T*>(tensors.source));
-    if constexpr (Body::kHasPlaces) output.copy<true, V, kOutputPitch>(places, tensors.places);
+    output.copy<Way::kIn, V, kOutputPitch>(outputs, const_cast<T*>(tensors.source));
+    if constexpr (Body::kHasPlaces) output.copy<Way::kIn, V, kOutputPitch>(places, tensors.places);
   } else {
-    input.copy<true, V, kInputPitch>(inputs, const_cast<T*>(tensors.source));
+    input.copy<Way::kIn, V, kInputPitch>(inputs, const_cast<T*>(tensors.source));
   }
   __pipeline_commit();
   __pipeline_wait_prior(0);
   __syncthreads();
 
-  Layout layout{g, {input.plane, input.pitch, input.width}, {output.plane, output.pitch, output.width}};
+  // Run the body on the slots, as if they were the tensors.
+  StagedLayout<Body::kSlots.input, Body::kSlots.output> layout{
+      g, {input.plane, input.pitch, input.width}, {output.plane, output.pitch, output.width}};
   layout.positions = layout.output;
   layout.recorded = Body::kHasPlaces ? kPlaces : kNoPositions;
   Buffers<T> buffers = tensors;
   buffers.source = kBackward ? output.base(outputs, tensors.source) : input.base(inputs, tensors.source);
   buffers.result = kBackward ? input.base(inputs, tensors.result) : output.base(outputs, tensors.result);
   buffers.places = output.base(places, tensors.places);
-#pragma unroll 1
-  for (int number = threadIdx.x; number < planes * s.depths.divisor * s.bands.divisor * s.columns.divisor;
-       number += blockDim.x) {
-    Site site;
-    site.image = number;
-    site.x = s.columns.peel(site.image);
-    site.y = first_band + s.bands.peel(site.image);
-    site.z = first_depth + s.depths.peel(site.image);
-    if (site.z >= depths.end || site.y * Body::kRows - row_shift<Body>(g) >= rows.end) continue;
-    Body::run(layout, typename Body::L{site.image}, site, buffers);
-  }
+  run_sites(s, part, layout, buffers);
   __syncthreads();
 
+  // Copy out what was written.
   if constexpr (kBackward) {
-    input.copy<false, V, kInputPitch>(inputs, tensors.result);
+    input.copy<Way::kOut, V, kInputPitch>(inputs, tensors.result);
   } else {
-    output.copy<false, V, kOutputPitch>(outputs, tensors.result);
-    if constexpr (Body::kHasPlaces) output.copy<false, V, kOutputPitch>(places, tensors.places);
+    output.copy<Way::kOut, V, kOutputPitch>(outputs, tensors.result);
+    if constexpr (Body::kHasPlaces) output.copy<Way::kOut, V, kOutputPitch>(places, tensors.places);
   }
 }
 

@@ -1,45 +1,45 @@
 // Which ROI kernel runs on the CPU. First match wins.
-#include "core/kernel_names.h"
 #include "roi/cpu/jobs.h"
-#include "roi/launches.h"
-#include "runtime/cpu/launcher.h"
+#include "roi/cpu/tuning.h"
 
-namespace millpond::roi {
+namespace millpond::roi::tuned {
 namespace {
 
-using tuned::Lanes;
-
-template <Lanes kLanes>
-constexpr Rule<Problem> rule(const char* kernel, bool (*wins)(const Problem&), const char* reason) {
-  return {kernel, [](const Problem& problem) { return tuned::lanes_apply(problem, kLanes); }, wins,
-          [](const Context& context, const Problem& problem) { tuned::run_lanes(context, problem, kLanes); }, reason};
+bool repays_staging(const Problem& problem) {
+  const Params& p = problem.params;
+  if (p.channels < tuning.least_channels_to_stage) return false;
+  if (problem.backward && p.maps[0].c == 1 && !is_position_sensitive(p.method)) return true;
+  return level_repays_staging(problem, p.levels - 1) && !(problem.backward && p.method == kPool);
 }
 
-// A bin of ps_roi_align lists its taps for itself alone. The portable backward pass is slower still.
+// A bin of ps_roi_align lists its taps for itself alone.
 bool repays_lists(const Problem& problem) {
-  return problem.backward || problem.params.method != kPsAlign || problem.params.channels > 2;
+  return problem.params.method != kPsAlign || problem.params.channels >= tuning.least_sensitive_channels_for_lists;
 }
-
-constexpr auto kStaged = rule<Lanes::kStaged>("staged", tuned::repays_staging, "a tile holds vectors of channels");
-constexpr auto kStrided = rule<Lanes::kStrided>("strided", repays_lists, "a box's channels share its geometry");
-constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>,
-                                     "handles every valid problem"};
 
 constexpr Rule<Problem> kForward[] = {
-    rule<Lanes::kAdjacent>("vectors", always, "vectors lie along the channels"),
-    kStaged,
-    kStrided,
-    kPortable,
+    {kGatherChannels, always, "vectors lie along the channels"},
+    {kGatherChannelsStaged, repays_staging, "boxes repay a copy into tiles of adjacent channels"},
+    {kGatherChannelsStrided, repays_lists, "a box's channels share its geometry"},
+    last_resort(kPortable),
 };
 
-constexpr Rule<Problem> kBackward[] = {kStaged, kStrided, kPortable};
+constexpr Rule<Problem> kBackward[] = {
+    {kPushBandsStaged, repays_staging, "a band is summed as vectors of channels"},
+    {kPushBandsStrided, always, "a box's channels share its geometry"},
+    last_resort(kPortable),
+};
 
-const KernelNames kNames(kForward, kBackward);
+const Listing kListing = Listing("roi", "cpu").with("forward", kForward).with("backward", kBackward).tuned_by(tuning);
 
 }  // namespace
+}  // namespace millpond::roi::tuned
+
+namespace millpond::roi {
 
 void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
-  problem.backward ? choose_and_run(kBackward, context, problem) : choose_and_run(kForward, context, problem);
+  problem.backward ? choose_and_run(tuned::kBackward, context, problem)
+                   : choose_and_run(tuned::kForward, context, problem);
 }
 
 }  // namespace millpond::roi

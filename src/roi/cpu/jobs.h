@@ -58,20 +58,21 @@ struct Tasks {
   }
 };
 
-struct ForwardJob : Tasks {
+struct GatherChannelsJob : Tasks {
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-struct BackwardJob : Tasks {
+struct PushBandsJob : Tasks {
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
 };
 
 // plan.cpp
-bool lanes_apply(const Problem& problem, Lanes lanes);
-bool repays_staging(const Problem& problem);
-// `lanes` is for the levels that it suits; the others are strided.
-void run_lanes(const Context& context, const Problem& problem, Lanes lanes);
+extern const Kernel<Problem> kGatherChannels, kGatherChannelsStaged, kGatherChannelsStrided;
+extern const Kernel<Problem> kPushBandsStaged, kPushBandsStrided;
+bool level_repays_staging(const Problem& problem, int level);
+
+extern const Kernel<Problem> kPortable;
 
 }  // namespace millpond::roi::tuned

@@ -1,6 +1,7 @@
 // How an ROI problem is cut into tasks for the CPU kernels.
 #include "core/checks.h"
 #include "roi/cpu/jobs.h"
+#include "roi/cpu/tuning.h"
 #include "roi/launches.h"
 #include "runtime/cpu/launcher.h"
 #include "runtime/cpu/workers.h"
@@ -10,7 +11,6 @@ namespace {
 
 constexpr Long kMostTileBytes = 32 * cpu::kTileBytes;
 
-Long cell_bytes(const Problem& problem) { return static_cast<Long>(size_of(wide_dtype(problem.dtype))); }
 Long bins_per_map(const Problem& problem) { return is_position_sensitive(problem.params.method) ? 1 : problem.bins(); }
 
 // The sizes of the boxes are not known yet, so a bin is taken to read this many pixels.
@@ -18,12 +18,6 @@ double rough_taps(const Problem& problem) {
   const Params& p = problem.params;
   const double side = p.sampling_ratio > 0 && !is_rounded(p.method) ? 1.5 * p.sampling_ratio : 3;
   return side * side;
-}
-
-bool level_repays_staging(const Problem& problem, int level) {
-  const double reads = rough_taps(problem) * static_cast<double>(problem.outputs()) / problem.params.levels;
-  const bool is_gathered = problem.params.maps[level].x != 1;
-  return reads * (is_gathered ? 1 : 2) > static_cast<double>(problem.map_elements(level));
 }
 
 // The most that taps_per_bin can come to over the bins of one axis.
@@ -42,7 +36,7 @@ struct Plan {
 Plan plan_level(const Problem& problem, int level, Lanes lanes, Long threads) {
   const Params& p = problem.params;
   const Map& map = p.maps[level];
-  const Long cell = cell_bytes(problem);
+  const Long cell = wide_bytes(problem.dtype);
   const cpu::Isa isa = lanes == Lanes::kStrided ? cpu::best_isa() : cpu::isa_within(p.channels * cell);
   const Long vector = lanes == Lanes::kStrided ? 1 : cpu::vector_bytes(isa) / cell;
   const Long group = cpu::kGroup * vector;
@@ -109,49 +103,64 @@ void run_levels(const Context& context, const Problem& problem, Lanes lanes) {
     tasks.boxes = grouped.boxes;
     tasks.order = grouped.sort.order;
     tasks.starts = grouped.starts;
-    problem.backward ? workers.run(context, plans[level].isa, BackwardJob{tasks}, tasks.count())
-                     : workers.run(context, plans[level].isa, ForwardJob{tasks}, tasks.count());
+    problem.backward ? workers.run(context, plans[level].isa, PushBandsJob{tasks}, tasks.count())
+                     : workers.run(context, plans[level].isa, GatherChannelsJob{tasks}, tasks.count());
   }
 
+  if (problem.backward || context.dry_run != nullptr) return;
   // The boxes that give NaN come last.
   const Long per_box = p.channels * problem.bins();
   // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a piece is only null while the workspace is measured.
-  for (Long at = grouped.starts[image_key(&p, 0, -1)]; at < p.boxes && !problem.backward; ++at) {
+  for (Long at = grouped.starts[image_key(&p, 0, -1)]; at < p.boxes; ++at) {
     std::fill_n(typed<T>(problem.pooled) + grouped.sort.order[at] * per_box, per_box, narrow<T>(not_a_number()));
     if (p.has_winners != 0) std::fill_n(problem.winners + grouped.sort.order[at] * per_box, per_box, -1);
   }
 }
 
-}  // namespace
-
-bool lanes_apply(const Problem& problem, Lanes lanes) {
+template <Lanes kLanes>
+bool applies(const Problem& problem) {
   const Params& p = problem.params;
   if (p.is_3d != 0 || p.method == kAlignMax || p.method == kAlignRotated || p.images == 0) return false;
-  const Long cell = cell_bytes(problem);
-  const Long vector_bytes = lanes == Lanes::kStrided ? cell : cpu::vector_bytes(cpu::isa_within(p.channels * cell));
+  const Long cell = wide_bytes(problem.dtype);
+  const Long vector_bytes = kLanes == Lanes::kStrided ? cell : cpu::vector_bytes(cpu::isa_within(p.channels * cell));
   if (problem.bins() == 0 || bins_per_map(problem) * cpu::kGroup * vector_bytes > kMostTileBytes) return false;
   for (int level = 0; level < p.levels; ++level) {
     const Map& map = p.maps[level];
     if (map.height * map.y + map.width * map.x >= kMaxInt || most_taps(p, map) * 4 * cell > kMostTileBytes)
       return false;
-    const Long least_pixels = problem.backward ? map.width : lanes == Lanes::kStaged ? problem.pixels(level) : 0;
+    const Long least_pixels = problem.backward ? map.width : kLanes == Lanes::kStaged ? problem.pixels(level) : 0;
     if (least_pixels * vector_bytes > kMostTileBytes) return false;
-    if (lanes == Lanes::kAdjacent &&
+    if (kLanes == Lanes::kAdjacent &&
         (map.c != 1 || is_position_sensitive(p.method) || p.channels * cell < vector_bytes))
       return false;
   }
   return true;
 }
 
-bool repays_staging(const Problem& problem) {
-  const Params& p = problem.params;
-  if (p.channels < 3) return false;
-  if (problem.backward && p.maps[0].c == 1 && !is_position_sensitive(p.method)) return true;
-  return level_repays_staging(problem, p.levels - 1) && !(problem.backward && p.method == kPool);
+// `kLanes` is for the levels that it suits; the others are strided.
+template <Lanes kLanes>
+void run(const Context& context, const Problem& problem) {
+  with_float_type(problem.dtype, [&](auto element) { run_levels<decltype(element)>(context, problem, kLanes); });
 }
 
-void run_lanes(const Context& context, const Problem& problem, Lanes lanes) {
-  with_float_type(problem.dtype, [&](auto element) { run_levels<decltype(element)>(context, problem, lanes); });
+template <Lanes kLanes>
+constexpr Kernel<Problem> kernel(const char* name) {
+  return {name, applies<kLanes>, run<kLanes>};
 }
+
+}  // namespace
+
+bool level_repays_staging(const Problem& problem, int level) {
+  const double reads = rough_taps(problem) * static_cast<double>(problem.outputs()) / problem.params.levels;
+  const bool has_rows = problem.params.maps[level].x == 1;
+  return reads >
+         (has_rows ? tuning.least_reads_to_stage_rows : tuning.least_reads_to_stage) * problem.map_elements(level);
+}
+
+const Kernel<Problem> kGatherChannels = kernel<Lanes::kAdjacent>("gather_channels");
+const Kernel<Problem> kGatherChannelsStaged = kernel<Lanes::kStaged>("gather_channels_staged");
+const Kernel<Problem> kGatherChannelsStrided = kernel<Lanes::kStrided>("gather_channels_strided");
+const Kernel<Problem> kPushBandsStaged = kernel<Lanes::kStaged>("push_bands_staged");
+const Kernel<Problem> kPushBandsStrided = kernel<Lanes::kStrided>("push_bands_strided");
 
 }  // namespace millpond::roi::tuned

@@ -1,6 +1,6 @@
 // Which ROI kernel runs on CUDA. First match wins.
-#include "core/kernel_names.h"
 #include "roi/cuda/kernels.cuh"
+#include "roi/cuda/tuning.h"
 
 namespace millpond::roi {
 namespace {
@@ -11,61 +11,79 @@ double usual_bin_side(const Params& p) {
   return greater(p.sampling_ratio > 0 ? lesser(side, 2.0 * p.sampling_ratio) : side, 1.0);
 }
 
+double density(const Problem& problem) {
+  return static_cast<double>(problem.outputs()) / static_cast<double>(problem.map_elements(0));
+}
+
 // The wider the bins, the more a strided load wastes, and the sooner a copy of the maps to channels-last is repaid.
 bool repays_vectors(const Problem& problem) {
-  constexpr Long kLaunchBytes = 16 << 20;
   const Params& p = problem.params;
-  Long bytes = kLaunchBytes;
-  for (int level = 0; level < p.levels; ++level)
-    bytes += problem.map_elements(level) * static_cast<Long>(size_of(problem.dtype));
+  double bytes = tuning.launch_bytes;
+  for (int level = 0; level < p.levels; ++level) bytes += problem.map_elements(level) * size_of(problem.dtype);
   return maps_are_vectors(problem) ||
-         (p.channels >= 6 &&
-          static_cast<double>(bytes) < 2 * usual_bin_side(p) * static_cast<double>(problem.outputs()));
+         (p.channels >= tuning.least_channels_to_copy_maps &&
+          bytes < tuning.copied_bytes_per_output_and_bin_side * usual_bin_side(p) * problem.outputs());
 }
 
 // A map is worth copying if the boxes would fetch most of its sectors anyway, and are enough to repay their grouping.
 bool boxes_cover_the_map(const Problem& problem) {
   const Map& map = problem.params.maps[0];
-  return 13 * problem.outputs() > problem.map_elements(0) && problem.outputs() > (map.c > map.x ? 900'000 : 4'000'000);
+  return density(problem) * tuning.most_elements_per_output_to_stage > 1 &&
+         problem.outputs() >
+             (map.c > map.x ? tuning.least_outputs_to_stage_planes : tuning.least_outputs_to_stage_pixels);
 }
 
-// A tile's lanes run along the channels. The denser the outputs, the more its lists are shared.
-bool has_many_channels(const Problem& problem) {
-  const Long outputs = problem.outputs();
-  const Long elements = problem.map_elements(0);
-  const Long least = problem.bins() > 1600 ? 128 : outputs > 16 * elements ? 10 : 2 * outputs > elements ? 24 : 64;
-  return problem.params.channels >= least;
+// A quad's lanes run along the channels. The denser the outputs, the more its lists are shared.
+bool suits_quads(const Problem& problem) {
+  if (!kGatherPixels.applies(problem)) return true;
+  const Long channels = problem.params.channels;
+  if (problem.bins() > tuning.many_bins) return channels >= tuning.least_channels_for_quads_of_many_bins;
+  if (density(problem) > tuning.crowded) return channels >= tuning.least_channels_for_crowded_quads;
+  return channels >=
+         (density(problem) > tuning.dense ? tuning.least_channels_for_dense_quads : tuning.least_channels_for_quads);
 }
 
-// An owner spends more on finding such boxes than their few terms cost as atomics.
-bool is_crowd_of_small_boxes(const Problem& problem) {
+// With few channels, an owner spends more on finding its outputs than their few terms cost as atomics.
+bool outputs_have_few_terms(const Problem& problem) {
   const Params& p = problem.params;
-  const Long outputs = problem.outputs();
-  const Long elements = problem.map_elements(0);
-  if (p.method == kPool) return p.channels <= 4 && outputs >= 4 * elements;
-  return p.sampling_ratio == 1 && p.channels * problem.bins() <= 256 && p.boxes >= 8192 && 2 * outputs >= elements;
+  if (p.method == kPool) {
+    const bool has_few_planes = p.images * p.channels <= tuning.most_planes_for_pool_atomics &&
+                                problem.outputs() >= tuning.least_pool_outputs_for_atomics &&
+                                2 * density(problem) >= tuning.least_density_for_atomics;
+    return has_few_planes || (p.channels <= tuning.most_channels_for_pool_atomics &&
+                              density(problem) >= tuning.least_density_for_pool_atomics);
+  }
+  if (density(problem) < tuning.least_density_for_atomics) return false;
+  if (is_position_sensitive(p.method)) {
+    return p.channels <= tuning.most_sensitive_channels_for_atomics &&
+           usual_bin_side(p) <= tuning.most_sensitive_bin_side_for_atomics;
+  }
+  return p.sampling_ratio == 1 && p.channels * problem.bins() <= tuning.most_outputs_per_box_for_atomics &&
+         p.boxes >= tuning.least_boxes_for_atomics;
 }
 
-constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
+bool suits_atomics(const Problem& problem) {
+  return outputs_have_few_terms(problem) || !(kGatherQuads.applies(problem) || kGatherPixels.applies(problem) ||
+                                              kGatherBinMaps.applies(problem) || kPushBands.applies(problem));
+}
 
 constexpr Rule<Problem> kForward[] = {
-    {"vectors", vectors_applies, repays_vectors, run_vectors, "16-byte loads along the channels"},
-    {"sensitive", sensitive_applies, boxes_cover_the_map, run_sensitive, "scattered reads stay in shared memory"},
-    {"strided", strided_applies, always, run_strided, "a box's channels share its geometry"},
-    kPortable,
+    {kGatherChannels, repays_vectors, "channels are adjacent, or boxes repay a copy that makes them so"},
+    {kGatherStagedMaps, boxes_cover_the_map, "position-sensitive reads, which are scattered, stay in shared memory"},
+    {kGatherBins, always, "maps are read where they lie"},
+    last_resort(kPortable),
 };
 
 constexpr Rule<Problem> kBackward[] = {
-    {"fixed_point", fixed_point_applies, is_crowd_of_small_boxes, run_fixed_point, "a box has only a few terms"},
-    {"tiles", tiles_applies, has_many_channels, run_tiles, "a warp's lanes share the geometry"},
-    {"pixels", pixels_applies, always, run_pixels, "threads over pixels need few channels"},
-    {"bins", bins_applies, always, run_bins, "each bin has a map of its own"},
-    {"planes", planes_applies, always, run_planes, "each output names its pixel"},
-    {"fixed_point", fixed_point_applies, always, run_fixed_point, "integers add the same in any order"},
-    kPortable,
+    {kAtomicFixedPoint, suits_atomics, "an output has few terms, or its weights do not separate"},
+    {kGatherQuads, suits_quads, "many channels share the geometry of roi_align"},
+    {kGatherPixels, always, "roi_align has few channels or many bins"},
+    {kGatherBinMaps, always, "each position-sensitive bin has a map of its own"},
+    {kPushBands, always, "each output of roi_pool names its pixel"},
+    last_resort(kPortable),
 };
 
-const KernelNames kNames(kForward, kBackward);
+const Listing kListing = Listing("roi", "cuda").with("forward", kForward).with("backward", kBackward).tuned_by(tuning);
 
 }  // namespace
 

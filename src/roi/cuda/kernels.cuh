@@ -1,4 +1,4 @@
-// The tuned ROI kernels. Each file has a test of whether its kernel gives the right result, and its launch.
+// The ROI kernels for CUDA, each in the file of its name, and what they share.
 #pragma once
 
 #include "core/dtype.h"
@@ -8,42 +8,13 @@
 
 namespace millpond::roi {
 
-// vectors.cu
-bool vectors_applies(const Problem& problem);
+extern const Kernel<Problem> kGatherChannels, kGatherBins, kGatherStagedMaps;
+extern const Kernel<Problem> kGatherQuads, kGatherPixels, kGatherBinMaps, kPushBands, kAtomicFixedPoint;
+extern const Kernel<Problem> kPortable;
+
+// gather_channels.cu
 bool map_is_vectors(const Problem& problem, int level);
 bool maps_are_vectors(const Problem& problem);
-void run_vectors(const Context& context, const Problem& problem);
-
-// strided.cu
-bool strided_applies(const Problem& problem);
-void run_strided(const Context& context, const Problem& problem);
-
-// sensitive.cu
-bool sensitive_applies(const Problem& problem);
-void run_sensitive(const Context& context, const Problem& problem);
-
-// sensitive_backward.cu
-bool bins_applies(const Problem& problem);
-void run_bins(const Context& context, const Problem& problem);
-
-// tiles.cu
-bool tiles_applies(const Problem& problem);
-void run_tiles(const Context& context, const Problem& problem);
-
-// pixels.cu
-bool pixels_applies(const Problem& problem);
-void run_pixels(const Context& context, const Problem& problem);
-
-// planes.cu
-bool planes_applies(const Problem& problem);
-void run_planes(const Context& context, const Problem& problem);
-
-// fixed_point.cu
-bool fixed_point_applies(const Problem& problem);
-void run_fixed_point(const Context& context, const Problem& problem);
-
-// portable.cu
-void run_portable_on_cuda(const Context& context, const Problem& problem);
 
 // Whether the problem is upright and 2-D, and offsets within an image, even a copy with padded channels, fit in an int.
 inline bool is_upright_and_small(const Problem& problem) {

@@ -5,8 +5,6 @@
 
 namespace millpond::roi {
 
-void run_portable_on_cuda(const Context& context, const Problem& problem) {
-  run_portable<cuda::Launcher>(context, problem);
-}
+const Kernel<Problem> kPortable = {"portable", always, run_portable<cuda::Launcher>};
 
 }  // namespace millpond::roi

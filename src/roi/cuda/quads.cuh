@@ -1,4 +1,4 @@
-// The sums of tiles.cu, and their way from registers to the map.
+// The sums of gather_quads.cu, and their way from registers to the map.
 //
 //           warp 0    warp 1          warp 7
 //          +---+---+ +---+---+       +---+---+       Behind each pixel lie the channels of a slab. A lane holds one or

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "core/choice.h"
+#include "core/environment.h"
 #include "core/error.h"
 
 namespace millpond::cpu {

@@ -8,7 +8,7 @@
 #include <system_error>
 #include <thread>
 
-#include "core/choice.h"
+#include "core/environment.h"
 
 namespace millpond::cpu {
 namespace {

@@ -55,6 +55,7 @@ inline int device_attribute(const Context& context, cudaDeviceAttr attribute) {
 template <auto kKernel, class... Arguments>
 void launch_phases(const Context& context, Long wanted, const Arguments&... arguments) {
   static_assert(std::is_same_v<decltype(kKernel), void (*)(Arguments...)>);
+  if (only_counts_launch(context)) return;
   static std::array<std::atomic<int>, kMaxDevices> resident_blocks{};
   std::atomic<int>& resident = resident_blocks[context.device_index];
   if (resident == 0) {

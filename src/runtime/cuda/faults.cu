@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/choice.h"
+#include "core/environment.h"
 #include "runtime/call.h"
 #include "runtime/cuda/launch.cuh"
 
@@ -53,7 +54,7 @@ void wait_and_raise(int device) {
 }  // namespace
 
 FaultFlag fault_flag(const Context& context) {
-  if (is_capturing(context)) return {};
+  if (context.dry_run != nullptr || is_capturing(context)) return {};
   const std::lock_guard lock(mutex);
   DeviceState& device = devices[context.device_index];
   if (device.record == nullptr) {

@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "core/checks.h"
-#include "millpond/context.h"
+#include "core/dry_run.h"
 
 namespace millpond::cuda {
 
@@ -36,9 +36,13 @@ inline Grid grid_for(Long threads, int per_block) { return {ceil_div<Long>(threa
 
 template <class... Parameters, class... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
-  if (grid.blocks == 0) return;
+  if (grid.blocks == 0 || only_counts_launch(context)) return;
   require(grid.blocks <= kMaxInt, "the problem needs ", grid.blocks, " thread blocks, but CUDA allows 2^31 - 1");
   kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, stream_of(context)>>>(arguments...);
+}
+
+inline void clear(const Context& context, void* memory, std::size_t bytes) {
+  if (bytes > 0 && !only_counts_launch(context)) check(cudaMemsetAsync(memory, 0, bytes, stream_of(context)));
 }
 
 MP_FN bool is_aligned(const void* address, std::size_t bytes) {

@@ -47,6 +47,7 @@ void copy_tensor(Launcher& launcher, const ConstTensorView& from, const TensorVi
     if (copy_in_tiles(launcher.context(), walk, size_of(to.dtype), from.data, to.data)) return;
     return copy_elements<Own>(launcher, from, to);
   }
+  if (only_counts_launch(launcher.context())) return;
   check(cudaMemcpyAsync(to.data, from.data, walk.shape[0] * size_of(to.dtype), cudaMemcpyDeviceToDevice,
                         stream_of(launcher.context())));
 }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/checks.h"
+#include "core/dry_run.h"
 #include "core/dtype.h"
 #include "runtime/launcher.h"
 #include "runtime/merge_sort.h"
@@ -14,7 +15,8 @@ namespace millpond::metal_plan {
 class Launcher {
  public:
   explicit Launcher(const Context& context) : context_(context) {
-    require(context.metal != nullptr && context.metal->submit, "the device is Metal, but the context has no queue");
+    require(context.dry_run != nullptr || (context.metal != nullptr && context.metal->submit),
+            "the device is Metal, but the context has no queue");
   }
 
   [[nodiscard]] const Context& context() const { return context_; }
@@ -32,11 +34,13 @@ class Launcher {
       piece.threads = lesser(count - first, kMaxThreads);
       piece.params[0] = first;
       piece.params[1] = piece.threads;
-      context_.metal->submit(piece);
+      if (!only_counts_launch(context_)) context_.metal->submit(piece);
     }
   }
 
-  [[nodiscard]] Long* faults() const { return static_cast<Long*>(context_.metal->faults); }
+  [[nodiscard]] Long* faults() const {
+    return context_.metal != nullptr ? static_cast<Long*>(context_.metal->faults) : nullptr;
+  }
   void raise_faults() const {}
 
   static std::size_t sort_scratch_bytes(const SortJob& /*job*/) { return 0; }

@@ -1,8 +1,6 @@
 // Which scatter kernel runs on the CPU. First match wins.
-#include "core/kernel_names.h"
 #include "scatter/cpu/jobs.h"
-#include "scatter/launches.h"
-#include "scatter/subscripts.h"
+#include "scatter/cpu/tuning.h"
 
 namespace millpond::scatter {
 namespace {
@@ -12,37 +10,39 @@ using namespace tuned;
 // A table costs a pass over all targets, and memory for each.
 bool fills_its_targets(const Problem& problem) {
   const Params& p = problem.params;
-  const bool is_narrow = p.inner < 8 || !rows_are_adjacent(problem);
-  return is_narrow && (p.slots <= 2 * p.entries || table_needs_no_memory(problem));
+  const bool is_narrow = p.inner <= tuning.most_width_for_a_table || !rows_are_adjacent(problem);
+  return is_narrow && (p.slots <= tuning.most_slots_per_entry * p.entries || table_needs_no_memory(problem));
 }
 
-constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable<cpu::Launcher>,
-                                     "handles every valid problem"};
-
 constexpr Rule<Problem> kReduce[] = {
-    {"table", table_applies, fills_its_targets, run_table, "narrow rows do not repay a sort"},
-    {"sorted", sorted_applies, always, run_sorted, "each row is read once, in vectors"},
-    kPortable,
+    {kPushTable, fills_its_targets, "narrow rows do not repay a sort"},
+    {kSortGroups, always, "each row is read once, in vectors"},
+    last_resort(kPortable),
 };
 
 constexpr Rule<Problem> kSrcGradient[] = {
-    {"spread", spread_applies, always, run_spread, "one pass, in vectors"},
-    kPortable,
+    {kSelectRows, always, "it is one pass, in vectors"},
+    last_resort(kPortable),
 };
 
 constexpr Rule<Problem> kPlan[] = {
-    {"sorted", always, always, run_plan, "keys are read in vectors"},
-    kPortable,
+    {kSortKeys, always, "keys are read in vectors"},
+    last_resort(kPortable),
 };
 
-constexpr Rule<Problem> kOthers[] = {kPortable};
+constexpr Rule<Problem> kOthers[] = {last_resort(kPortable)};
 
-const KernelNames kNames(kReduce, kSrcGradient, kPlan, kOthers);
+const Listing kListing = Listing("scatter", "cpu")
+                             .with("forward", kReduce)
+                             .with("backward", kSrcGradient)
+                             .with("plan", kPlan)
+                             .tuned_by(tuning);
 
 // Both axes are lanes, but the kernels' inner loops go along the last. A record is laid out in the order of the axes.
 bool is_better_transposed(const Problem& problem) {
   const Params& p = problem.params;
-  return p.inner == 1 && p.outer >= 64 && greater(p.entries, p.in_place != 0 ? 0 : p.slots) <= 16 && p.has_record == 0;
+  return p.inner == 1 && p.outer >= tuning.least_lanes_to_transpose &&
+         greater(p.entries, p.in_place != 0 ? 0 : p.slots) <= tuning.most_rows_to_transpose && p.has_record == 0;
 }
 
 Problem transposed(Problem problem) {
@@ -67,9 +67,5 @@ void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
 
 // The backward pass is faster in the index's own order, so a plan is never worth keeping for it.
 bool sorts_on(OnCpu /*device*/, const Problem& /*problem*/) { return false; }
-
-void run_on(OnCpu /*device*/, const Context& context, const Subscripts& subscripts) {
-  if (last_stage() == Stage::kRun) join_subscripts<cpu::Launcher>(context, subscripts);
-}
 
 }  // namespace millpond::scatter

@@ -12,7 +12,7 @@ namespace millpond::scatter::tuned {
 inline constexpr Long kKeyBlock = 512;
 
 // Fills a sort's keys and numbers. A task is a block of entries.
-struct KeysJob {
+struct SortKeysJob {
   const Problem* problem;
   unsigned* keys;
   unsigned* numbers;
@@ -22,7 +22,7 @@ struct KeysJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-struct SortedJob {
+struct SortGroupsJob {
   const Problem* problem;
   Params params;  // At level 0 a task is a stretch of the slots; above it, a chunk.
   const unsigned* keys;
@@ -44,7 +44,7 @@ enum class Cell {
   kExtreme,     // A value and its ties.
 };
 
-struct TableJob {
+struct PushTableJob {
   // Entries are [before, along, after], where `along` is the index's own axis. Those that differ in `before`, `after`
   // or `outer` never share a target; each part of `along` has a copy of the table.
   struct Cut {
@@ -68,7 +68,7 @@ struct TableJob {
 };
 
 // A task is a block of entries, for one `outer`.
-struct SpreadJob {
+struct SelectRowsJob {
   const Problem* problem;
   Long block;
   bool has_vectors;
@@ -78,15 +78,11 @@ struct SpreadJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-// plan.cpp: whether each kernel gives the right result, and its launch.
-void run_plan(const Context& context, const Problem& problem);
-bool sorted_applies(const Problem& problem);
-void run_sorted(const Context& context, const Problem& problem);
-bool table_applies(const Problem& problem);
+// plan.cpp
+extern const Kernel<Problem> kSortKeys, kSortGroups, kPushTable, kSelectRows;
 bool table_needs_no_memory(const Problem& problem);
-void run_table(const Context& context, const Problem& problem);
-bool spread_applies(const Problem& problem);
-void run_spread(const Context& context, const Problem& problem);
 bool rows_are_adjacent(const Problem& problem);
+
+extern const Kernel<Problem> kPortable;
 
 }  // namespace millpond::scatter::tuned

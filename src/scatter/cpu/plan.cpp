@@ -9,9 +9,7 @@ namespace {
 // Narrow integers are rare, and their vectors would double the time to build.
 bool has_vector_kernels(const Problem& problem) { return is_float(problem.dtype) || problem.dtype == DType::kInt64; }
 
-Long row_cell_bytes(const Problem& problem) {
-  return problem.params.inner * static_cast<Long>(size_of(wide_dtype(problem.dtype)));
-}
+Long row_cell_bytes(const Problem& problem) { return problem.params.inner * wide_bytes(problem.dtype); }
 
 bool rows_hold_vectors(const Problem& problem) {
   return rows_are_adjacent(problem) && row_cell_bytes(problem) >= cpu::vector_bytes(cpu::Isa::kBaseline) &&
@@ -29,7 +27,7 @@ double cycles_for_rows(const Problem& problem, Long rows) {
 void fill_keys(cpu::Launcher& launcher, const Problem& problem, unsigned* keys, unsigned* numbers) {
   const Long entries = problem.params.entries;
   cpu::Workers(2 * static_cast<double>(entries))
-      .run(launcher.context(), cpu::best_isa(), KeysJob{&problem, keys, numbers, launcher.faults()},
+      .run(launcher.context(), cpu::best_isa(), SortKeysJob{&problem, keys, numbers, launcher.faults()},
            ceil_div(entries, kKeyBlock));
   launcher.raise_faults();
 }
@@ -40,7 +38,7 @@ void sort_entries(cpu::Launcher& launcher, const Problem& problem, const SortJob
 }
 
 // With no entries, the sorted kernel only copies self.
-void run_groups(const Context& context, const Problem& problem, SortedJob job) {
+void run_groups(const Context& context, const Problem& problem, SortGroupsJob job) {
   constexpr double kCyclesPerTask = 20e3;
   const Params& p = job.params;
   const double cycles = cycles_for_rows(problem, p.entries) +
@@ -61,15 +59,8 @@ Cell cell_for(const Problem& problem) {
 }
 
 Long bytes_of(Cell cell, DType dtype) {
-  if (cell == Cell::kExtreme) return 2 * static_cast<Long>(size_of(wide_dtype(dtype)));
+  if (cell == Cell::kExtreme) return 2 * wide_bytes(dtype);
   return cell == Cell::kOutput ? 0 : cell == Cell::kSum ? 8 : 16;
-}
-
-}  // namespace
-
-bool rows_are_adjacent(const Problem& problem) {
-  const Params& p = problem.params;
-  return problem.operation == Operation::kReduce ? p.src.inner == 1 && p.out.inner == 1 : p.result.inner == 1;
 }
 
 void run_plan(const Context& context, const Problem& problem) {
@@ -86,13 +77,13 @@ void run_sorted(const Context& context, const Problem& given) {
   const bool has_long_rows = given.params.inner * size_of(given.dtype) >= 512;
   const Long batch = has_long_rows ? 16 : (1 << kChunkBits) - 1;
   SortJob sort;
-  SortedJob job{nullptr, entries.params, nullptr, nullptr, nullptr, 1, batch, rows_hold_vectors(given)};
+  SortGroupsJob job{nullptr, entries.params, nullptr, nullptr, nullptr, 1, batch, rows_hold_vectors(given)};
   Params& p = job.params;
   const auto carve = [&](Carver& carver) {
     if (p.has_plan == 0) sort = carve_sort<cpu::Launcher>(carver, p.entries, p.slots);
     job.chunks = carver.take<char>(3 * entries.chunk_count() * p.outer * row_cell_bytes(given));
   };
-  run_staged(launcher, given, carve, [&](const Problem& problem) {
+  run_with_stand_ins(launcher, given, carve, [&](const Problem& problem) {
     if (p.has_plan == 0) sort_entries(launcher, problem, sort);
     job.problem = &problem;
     job.keys = p.has_plan != 0 ? problem.plan : sort.sorted_keys;
@@ -113,8 +104,6 @@ bool table_applies(const Problem& problem) {
          (is_additive(p.options.reduce) || shares_ties(p.options.reduce));
 }
 
-bool table_needs_no_memory(const Problem& problem) { return cell_for(problem) == Cell::kOutput; }
-
 void run_table(const Context& context, const Problem& given) {
   // A copy is worth its clearing and joining if it gets several members for each target, or lets a second thread work.
   // The cuts that share a table cannot show in a sum, so they may follow the number of threads.
@@ -124,14 +113,14 @@ void run_table(const Context& context, const Problem& given) {
   const Params& p = given.params;
   const Long members = p.entries * given.lanes();
   const double cycles = 4 * static_cast<double>(members);
-  TableJob job{nullptr,
-               cell_for(given),
-               {p.entries / p.options.dim_length / p.options.entry_step, 1},
-               {p.options.dim_length, 1},
-               {p.options.entry_step, 1},
-               nullptr,
-               nullptr,
-               TableJob::Phase::kClear};
+  PushTableJob job{nullptr,
+                   cell_for(given),
+                   {p.entries / p.options.dim_length / p.options.entry_step, 1},
+                   {p.options.dim_length, 1},
+                   {p.options.entry_step, 1},
+                   nullptr,
+                   nullptr,
+                   PushTableJob::Phase::kClear};
   const Long apart = p.outer * job.before.length * greater<Long>(job.after.length / kLeastColumns, 1);
   const Long repaid =
       greater<Long>(p.entries / (kMembersPerCell * p.slots), apart == 1 && p.entries >= 3 * p.slots ? 2 : 1);
@@ -146,41 +135,53 @@ void run_table(const Context& context, const Problem& given) {
   const auto carve = [&](Carver& carver) {
     job.tables = carver.take<char>(job.along.parts * targets * bytes_of(job.cell, given.dtype));
   };
-  run_staged(launcher, given, carve, [&](const Problem& problem) {
+  run_with_stand_ins(launcher, given, carve, [&](const Problem& problem) {
     job.problem = &problem;
     job.faults = launcher.faults();
-    const auto run_phase = [&](TableJob::Phase phase, double cost, Long tasks) {
+    const auto run_phase = [&](PushTableJob::Phase phase, double cost, Long tasks) {
       job.phase = phase;
       cpu::Workers(cost).run(context, cpu::best_isa(), job, tasks);
     };
     const auto cells = static_cast<double>(job.along.parts * targets);
     if (job.cell == Cell::kOutput) {
       fill_keys(launcher, problem, nullptr, nullptr);
-      SortedJob copy{&problem, p, nullptr, nullptr, nullptr, 1, 1, false};
+      SortGroupsJob copy{&problem, p, nullptr, nullptr, nullptr, 1, 1, false};
       copy.params.entries = 0;
       run_groups(context, problem, copy);
     } else {
-      run_phase(TableJob::Phase::kClear, cells, ceil_div(job.along.parts * targets, kKeyBlock));
+      run_phase(PushTableJob::Phase::kClear, cells, ceil_div(job.along.parts * targets, kKeyBlock));
     }
-    run_phase(TableJob::Phase::kAdd, cycles, p.outer * job.before.parts * job.along.parts * job.after.parts);
+    run_phase(PushTableJob::Phase::kAdd, cycles, p.outer * job.before.parts * job.along.parts * job.after.parts);
     launcher.raise_faults();
-    if (job.cell != Cell::kOutput) run_phase(TableJob::Phase::kConclude, 4 * cells, ceil_div(targets, kKeyBlock));
+    if (job.cell != Cell::kOutput) run_phase(PushTableJob::Phase::kConclude, 4 * cells, ceil_div(targets, kKeyBlock));
   });
 }
 
-bool spread_applies(const Problem& problem) { return has_vector_kernels(problem); }
-
-void run_spread(const Context& context, const Problem& given) {
+void run_rows(const Context& context, const Problem& given) {
   constexpr Long kElementsPerTask = 1 << 14;
   cpu::Launcher launcher(context);
-  run_staged(launcher, given, [&](const Problem& problem) {
+  run_with_stand_ins(launcher, given, [&](const Problem& problem) {
     const Params& p = problem.params;
-    const SpreadJob job{&problem, clamped<Long>(kElementsPerTask / p.inner, 1, kKeyBlock), rows_hold_vectors(problem),
-                        launcher.faults()};
+    const SelectRowsJob job{&problem, clamped<Long>(kElementsPerTask / p.inner, 1, kKeyBlock),
+                            rows_hold_vectors(problem), launcher.faults()};
     cpu::Workers(cycles_for_rows(problem, p.entries))
         .run(context, isa_for_rows(problem), job, p.outer * ceil_div(p.entries, job.block));
     launcher.raise_faults();
   });
 }
+
+}  // namespace
+
+bool rows_are_adjacent(const Problem& problem) {
+  const Params& p = problem.params;
+  return problem.operation == Operation::kReduce ? p.src.inner == 1 && p.out.inner == 1 : p.result.inner == 1;
+}
+
+bool table_needs_no_memory(const Problem& problem) { return cell_for(problem) == Cell::kOutput; }
+
+const Kernel<Problem> kSortKeys = {"sort_keys", always, run_plan};
+const Kernel<Problem> kSortGroups = {"sort_groups", sorted_applies, run_sorted};
+const Kernel<Problem> kPushTable = {"push_table", table_applies, run_table};
+const Kernel<Problem> kSelectRows = {"select_rows", has_vector_kernels, run_rows};
 
 }  // namespace millpond::scatter::tuned

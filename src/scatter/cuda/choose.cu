@@ -1,93 +1,100 @@
 // Which scatter kernel runs on CUDA. First match wins.
-#include "core/kernel_names.h"
 #include "scatter/cuda/kernels.cuh"
+#include "scatter/cuda/tuning.h"
 
 namespace millpond::scatter {
 namespace {
 
 Long row_bytes(const Problem& problem) { return problem.params.inner * static_cast<Long>(size_of(problem.dtype)); }
+bool has_narrow_rows(const Problem& problem) { return row_bytes(problem) <= tuning.most_bytes_of_a_narrow_row; }
 
-// Each block of a few slots and 32 vectors reads the whole index.
-bool is_mini_batch(const Problem& problem) {
-  const Params& p = problem.params;
-  const Long warps_per_row =
-      rows_are_vectors(problem) ? ceil_div<Long>(row_bytes(problem), 512) : ceil_div<Long>(p.inner, 32);
-  return ceil_div<Long>(p.slots, 1 << slot_bits_per_block(p)) * warps_per_row * (p.entries + 2048) <= Long{1} << 22;
-}
-
-bool has_narrow_rows(const Problem& problem) { return row_bytes(problem) <= 32; }
+// A float64 takes two cells of a table.
+Long limbs(const Problem& problem) { return problem.dtype == DType::kFloat64 ? 2 : 1; }
 
 // A few hundred entries are quicker in the one launch of the next rule.
 bool suits_bins(const Problem& problem) {
   const Params& p = problem.params;
   const bool fills_blocks =
-      independent_batches(p) == 1 || p.options.dim_length >= greater<Long>(256, 2 * p.keying.limit);
-  return fills_blocks && has_narrow_rows(problem) && !(problem.params.entries <= 256 && scan_applies(problem));
+      independent_batches(p) == 1 ||
+      p.options.dim_length >= greater<double>(tuning.least_entries_of_a_batch_for_bins, 2 * p.keying.limit);
+  return fills_blocks && has_narrow_rows(problem) &&
+         (p.entries >= tuning.least_entries_for_bins || !kSearchIndex.applies(problem));
 }
 
 // A sort and its sums take several launches, and atomics on one target take turns.
 bool is_small_and_uncrowded(const Problem& problem) {
   const Params& p = problem.params;
-  return greater(p.entries, p.slots) * problem.lanes() <= (p.inner <= 64 ? 4 << 20 : 3 << 20) &&
-         p.entries <= 1024 * p.slots;
+  const Long cells = greater(p.entries, p.slots) * problem.lanes() * limbs(problem);
+  return cells <= (p.inner <= 2 * cuda::kWarp ? tuning.most_cells_of_a_small_table
+                                              : tuning.most_cells_of_a_small_wide_table) &&
+         p.entries <= tuning.most_load_for_atomics * p.slots;
+}
+
+// Every block reads the whole index. A busy slot is slow there, and a table is one launch too.
+bool suits_search(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool has_table =
+      (kAtomicIntegers.applies(problem) || kAtomicFixedPoint.applies(problem)) && is_small_and_uncrowded(problem);
+  const bool has_short_groups =
+      p.entries <= lesser(tuning.most_entries_to_search, tuning.most_load_to_search * p.slots);
+  return index_reads_of_a_search(problem) <= tuning.most_index_reads_to_search && (has_short_groups || !has_table);
 }
 
 // A table costs a pass over all targets, or if it is sparse four bytes for each.
 bool fills_its_table(const Problem& problem) {
   const Params& p = problem.params;
-  return is_sparse(problem) ? p.entries > 4096 && target_count(&p) <= 1 << 26 && p.entries * problem.lanes() <= 1 << 21
-                            : p.slots <= (target_count(&p) <= 1 << 24 ? 16 : 2) * p.entries;
+  if (is_sparse(problem)) {
+    return p.entries > tuning.most_entries_to_search && target_count(&p) <= tuning.most_targets_for_a_sparse_table &&
+           p.entries * problem.lanes() <= tuning.most_members_for_a_sparse_table;
+  }
+  const bool is_in_cache = target_count(&p) <= tuning.most_targets_in_cache;
+  return p.slots <= (is_in_cache ? tuning.most_slots_per_entry_in_cache : tuning.most_slots_per_entry) * p.entries;
 }
 
 // Integers have no tuned kernel that sorts.
-bool suits_atomics(const Problem& problem) {
-  const bool is_narrow = has_narrow_rows(problem) || (!is_float(problem.dtype) && problem.params.inner < 32);
+bool suits_integers(const Problem& problem) {
+  const bool is_narrow = has_narrow_rows(problem) ||
+                         (!is_float(problem.dtype) && problem.params.inner <= tuning.most_width_of_narrow_integers);
   return (is_narrow && fills_its_table(problem)) || is_small_and_uncrowded(problem);
 }
 
 // Beyond the L2 cache its table costs more than a sort.
 bool suits_claims(const Problem& problem) {
   const Params& p = problem.params;
-  return (is_sparse(problem) || (p.in_place != 0 && p.slots > p.entries)) && problem.lanes() <= 48 &&
-         p.entries <= 5 << 17;
+  return (is_sparse(problem) || (p.in_place != 0 && p.slots > p.entries)) &&
+         problem.lanes() <= tuning.most_width_for_claims && p.entries <= tuning.most_entries_for_claims;
 }
 
 // Unless they are of independent batches, each slice of a large table reads all members again.
 bool suits_fixed_point(const Problem& problem) {
   const Params& p = problem.params;
-  const Long slices = fixed_point_slices(problem);
-  const bool has_few_slices = slices <= (p.inner < 4 ? 6 * independent_batches(p) : 2);
+  const double most_slices =
+      p.inner < 4 ? tuning.most_slices_of_a_batch * independent_batches(p) : tuning.most_slices_of_wider_rows;
+  const bool is_narrow = p.inner * limbs(problem) <= tuning.most_limbs_of_a_row;
   return !is_sparse(problem) &&
-         ((p.inner <= 8 && p.slots <= 4 * p.entries && has_few_slices) || is_small_and_uncrowded(problem));
+         ((is_narrow && fixed_point_slices(problem) <= most_slices) || is_small_and_uncrowded(problem));
 }
-
-// With more entries a busy slot is slow, 45 us against 19 on an H100, and a table is one launch too.
-bool suits_scan(const Problem& problem) {
-  const bool has_table = (atomics_applies(problem) || fixed_point_applies(problem)) && is_small_and_uncrowded(problem);
-  const Params& p = problem.params;
-  return is_mini_batch(problem) && (p.entries <= lesser<Long>(4096, 64 * p.slots) || !has_table);
-}
-
-constexpr Rule<Problem> kPortable = {"portable", always, always, run_portable_on_cuda, "handles every valid problem"};
 
 constexpr Rule<Problem> kReduce[] = {
-    {"bins", bins_applies, suits_bins, run_bins, "all targets fit in shared memory"},
-    {"scan", scan_applies, suits_scan, run_scan, "one launch"},
-    {"atomics", atomics_applies, suits_atomics, run_atomics, "the order cannot show, and a sort would not be repaid"},
-    {"claims", claims_applies, suits_claims, run_claims, "most entries have their slots to themselves"},
-    {"fixed_point", fixed_point_applies, suits_fixed_point, run_fixed_point, "integers add the same in any order"},
-    {"sorted", sorted_applies, always, run_sorted, "each row is read once, in vectors"},
-    kPortable,
+    {kPushBins, suits_bins, "all targets fit in shared memory"},
+    {kSearchIndex, suits_search, "entries are few, and it is one launch"},
+    {kAtomicIntegers, suits_integers,
+     "the order cannot show in an extreme or an integer, and a sort would not be repaid"},
+    {kAtomicClaims, suits_claims, "most entries have their slots to themselves"},
+    {kAtomicFixedPoint, suits_fixed_point, "rows are narrow or few, and a sort would not be repaid"},
+    {kSortGroups, always, "each row is read once, in vectors"},
+    last_resort(kPortable),
 };
 
 constexpr Rule<Problem> kSrcGradient[] = {
-    {"spread", spread_applies, always, run_spread, "one pass, in vectors"},
-    kPortable,
+    {kSelectRows, always, "it is one pass, in vectors"},
+    last_resort(kPortable),
 };
 
-constexpr Rule<Problem> kOthers[] = {kPortable};
+constexpr Rule<Problem> kOthers[] = {last_resort(kPortable)};
 
-const KernelNames kNames(kReduce, kSrcGradient, kOthers);
+const Listing kListing =
+    Listing("scatter", "cuda").with("forward", kReduce).with("backward", kSrcGradient).tuned_by(tuning);
 
 }  // namespace
 
@@ -98,8 +105,8 @@ void run_on(OnCuda /*device*/, const Context& context, const Problem& problem) {
 }
 
 bool sorts_on(OnCuda /*device*/, const Problem& problem) {
-  const auto run = choose(kReduce, problem).run;
-  return run == run_sorted || run == run_portable_on_cuda;
+  const Kernel<Problem>* chosen = &choose(kReduce, problem).kernel;
+  return chosen == &kSortGroups || chosen == &kPortable;
 }
 
 }  // namespace millpond::scatter

@@ -1,4 +1,4 @@
-// The tuned scatter kernels. Each file has a test of whether its kernel gives the right result, and its launch.
+// The scatter kernels for CUDA, each in the file of its name, and what they share.
 #pragma once
 
 #include "core/dtype.h"
@@ -9,38 +9,11 @@
 
 namespace millpond::scatter {
 
-// sorted.cu
-bool sorted_applies(const Problem& problem);
-void run_sorted(const Context& context, const Problem& problem);
+extern const Kernel<Problem> kSortGroups, kSearchIndex, kPushBins, kSelectRows, kPortable;
+extern const Kernel<Problem> kAtomicIntegers, kAtomicFixedPoint, kAtomicClaims;
 
-// atomics.cu
-bool atomics_applies(const Problem& problem);
-void run_atomics(const Context& context, const Problem& problem);
-
-// fixed_point.cu
-bool fixed_point_applies(const Problem& problem);
 Long fixed_point_slices(const Problem& problem);
-void run_fixed_point(const Context& context, const Problem& problem);
-
-// claims.cu
-bool claims_applies(const Problem& problem);
-void run_claims(const Context& context, const Problem& problem);
-
-// bins.cu
-bool bins_applies(const Problem& problem);
-void run_bins(const Context& context, const Problem& problem);
-
-// scan.cu
-bool scan_applies(const Problem& problem);
-int slot_bits_per_block(const Params& p);
-void run_scan(const Context& context, const Problem& problem);
-
-// spread.cu
-bool spread_applies(const Problem& problem);
-void run_spread(const Context& context, const Problem& problem);
-
-// portable.cu
-void run_portable_on_cuda(const Context& context, const Problem& problem);
+Long index_reads_of_a_search(const Problem& problem);
 
 // A batch whose items each have their own index, as in scatter_add along the last axis, is many small problems: the
 // members of one reach only its own targets. Returns their number.
@@ -55,8 +28,7 @@ inline bool is_sparse(const Problem& problem) { return problem.params.slots > 4 
 
 // For the kernels that do so: the record of a target without members is all zeros.
 inline void clear_record(const Context& context, const Problem& problem) {
-  if (problem.tallies == nullptr) return;
-  cuda::check(cudaMemsetAsync(problem.tallies, 0, problem.record_words * sizeof(unsigned), cuda::stream_of(context)));
+  cuda::clear(context, problem.tallies, problem.record_words * sizeof(unsigned));
 }
 
 // Whether every row of every tensor is whole, aligned 16-byte vectors.

@@ -6,12 +6,10 @@
 
 namespace millpond::scatter {
 
-void run_portable_on_cuda(const Context& context, const Problem& problem) {
-  run_portable<cuda::Launcher>(context, problem);
-}
+const Kernel<Problem> kPortable = {"portable", always, run_portable<cuda::Launcher>};
 
 void run_on(OnCuda /*device*/, const Context& context, const Subscripts& subscripts) {
-  if (last_stage() == Stage::kRun) join_subscripts<cuda::Launcher>(context, subscripts);
+  join_subscripts<cuda::Launcher>(context, subscripts);
 }
 
 }  // namespace millpond::scatter

@@ -148,7 +148,7 @@ void run_with_table(const Context& context, const Problem& given, Table table) {
     directory.target_by_cell = carver.take<unsigned>(sparse ? count : 0);
   };
   cuda::Launcher launcher(context);
-  run_staged(launcher, given, carve, [&](const Problem& problem) {
+  run_with_stand_ins(launcher, given, carve, [&](const Problem& problem) {
     if (sparse) copy_self_to_out(launcher, problem), clear_record(context, problem);
     const Long blocks =
         greater(ceil_div<Long>(count, kMembersPerBlock), ceil_div<Long>(directory.cells, cuda::kPhasedThreads));

@@ -10,7 +10,7 @@ void run_on(OnMetal /*device*/, const Context& context, const Problem& problem) 
 }
 
 void run_on(OnMetal /*device*/, const Context& context, const Subscripts& subscripts) {
-  if (last_stage() == Stage::kRun) join_subscripts<metal_plan::Launcher>(context, subscripts);
+  join_subscripts<metal_plan::Launcher>(context, subscripts);
 }
 
 }  // namespace millpond::scatter

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from support import array, assert_close
 
 NAN, INF = math.nan, math.inf
 HALVES = (torch.float16, torch.bfloat16)
@@ -12,10 +13,6 @@ REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
 BAD_ARGUMENT = (RuntimeError, ValueError)
 BAD_INDEX = (RuntimeError, IndexError)
 BAD_TYPE = (RuntimeError, TypeError)
-
-
-def array(t):
-    return t.detach().cpu().double().numpy()
 
 
 def noise(device, *shape, dtype=torch.float32, seed=0):
@@ -30,36 +27,6 @@ def ramp(device, *shape):
     return torch.arange(math.prod(shape), dtype=torch.float32, device=device).view(shape)
 
 
-def channels_last(t):
-    return t.contiguous(memory_format=torch.channels_last if t.dim() == 4 else torch.channels_last_3d)
-
-
-def shifted(t, by=3):
-    """The same values, contiguous, at an odd storage offset."""
-    return t.new_full((t.numel() + by,), 77)[by:].view(t.shape).copy_(t)
-
-
-def gapped(t):
-    """The same values at every second element of a wider buffer."""
-    return t.new_full((*t.shape, 2), 77)[..., 1].copy_(t)
-
-
-def close(got, want):
-    """Integers match exactly. Floats match within float32 accumulation error plus one rounding to their dtype."""
-    if not got.is_floating_point():
-        have, want = (np.array(t.tolist() if hasattr(t, "tolist") else t, dtype=np.int64) for t in (got, want))
-        assert have.shape == want.shape, f"shape {have.shape}, expected {want.shape}"
-        wrong = have != want
-        assert not wrong.any(), f"{wrong.sum()} of {wrong.size} differ: {have[wrong][0]} != {want[wrong][0]}"
-        return
-    want = array(want) if isinstance(want, torch.Tensor) else np.asarray(want, dtype=np.float64)
-    assert tuple(got.shape) == want.shape, f"shape {tuple(got.shape)}, expected {want.shape}"
-    info, scale = torch.finfo(got.dtype), np.abs(want[np.isfinite(want)]).max(initial=0)
-    slack = (1e-12 if got.dtype == torch.float64 else 1e-5) * scale + info.smallest_normal * info.eps / 2
-    near = np.isclose(array(got), want, rtol=info.eps / 2, atol=slack, equal_nan=True)
-    assert near.all(), f"{(~near).sum()} of {near.size} {got.dtype} differ: {array(got)[~near][0]} != {want[~near][0]}"
-
-
 def gradients(op, *inputs, grad=None):
     """The output, then each input's gradient. The incoming gradient defaults to ones."""
     leaves = [t.detach().requires_grad_() for t in inputs]
@@ -68,18 +35,18 @@ def gradients(op, *inputs, grad=None):
 
 
 def check(op, x, reference, layout=lambda g: g):
-    """Compare output, indices (if returned) and input gradient with a reference. Returns the output."""
-    want, pullback, want_indices = reference(array(x))
+    """Compares the output, any indices and the input gradient with an oracle's. Returns the output."""
+    want, *want_indices, pullback = reference(array(x))
     x = x.detach().requires_grad_()
     y = op(x)
     if isinstance(y, tuple):
         y, indices = y
         assert indices.dtype == torch.int64
-        close(indices, want_indices)
+        assert_close(indices, *want_indices)
     assert (y.dtype, y.device) == (x.dtype, x.device)
-    close(y, want)
+    assert_close(y, want)
     grad = layout(noise(x.device, *y.shape, dtype=y.dtype, seed=1))
-    close(torch.autograd.grad(y, x, grad)[0], pullback(array(grad)))
+    assert_close(torch.autograd.grad(y, x, grad)[0], pullback(array(grad)))
     return y
 
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
+from support import array, assert_close
 
-from conformance.inputs import array, close, gradients
-from conformance.references import scatter_ops
+from conformance.inputs import gradients
+from conformance.operators import scatter_ops
 
 
 def large_max_pool2d(api, device):
@@ -21,7 +22,7 @@ def large_roi_align(api, device):
     x = torch.zeros(33, 64, 1024, 1024, dtype=torch.float16, device=device)
     x[32, :, :8, :8] = 3
     y, grad = gradients(lambda t: api.roi_align(t, x.new_tensor([[32, 1, 1, 5, 5]]), 2), x)
-    close(y, np.full((1, 64, 2, 2), 3))
+    assert_close(y, np.full((1, 64, 2, 2), 3))
     assert array(grad[32, :, :8, :8]).sum() == 64 * 4 and not grad[0].any()
 
 

@@ -5,25 +5,10 @@ from functools import partial
 
 import numpy as np
 import torch
+from support import array, assert_close, channels_last, gapped, shifted
 
-from conformance.inputs import (
-    BAD_ARGUMENT,
-    BAD_INDEX,
-    HALVES,
-    INF,
-    NAN,
-    array,
-    channels_last,
-    close,
-    draw,
-    gapped,
-    gradients,
-    noise,
-    ramp,
-    refuses,
-    shifted,
-)
-from conformance.references import (
+from conformance.inputs import BAD_ARGUMENT, BAD_INDEX, HALVES, INF, NAN, draw, gradients, noise, ramp, refuses
+from conformance.operators import (
     check_adaptive,
     check_avg,
     check_fractional,
@@ -41,8 +26,8 @@ def case_max_pool_propagates_nan(api, device):
     """A window holding NaN gives NaN and the index of its last NaN (pytorch#7645)."""
     x = torch.tensor([[[NAN, 1, NAN, 5, 9, 2, 3, 4]]], device=device)
     y, indices = api.max_pool1d(x, 4, 2, return_indices=True)
-    close(y, [[[NAN, NAN, 9]]])
-    close(indices, [[[2, 2, 4]]])
+    assert_close(y, [[[NAN, NAN, 9]]])
+    assert_close(indices, [[[2, 2, 4]]])
     x = noise(device, 2, 19, 6, 6)
     x[x > 1] = NAN
     for t in (x, channels_last(x)):
@@ -77,11 +62,11 @@ def case_max_pool_int64(api, device):
     """int64 values that float64 cannot tell apart are compared exactly, in 1-D to 3-D (pytorch#107412)."""
     row = torch.tensor([2**60, 2**60 + 1, -(2**63), -(2**63), -(2**53) - 1, -(2**53)], device=device)
     want = [2**60 + 1, -(2**63), -(2**53)]
-    close(api.max_pool3d(row.view(1, 1, 1, 1, 6), (1, 1, 2)).flatten(), want)
+    assert_close(api.max_pool3d(row.view(1, 1, 1, 1, 6), (1, 1, 2)).flatten(), want)
     y, indices = api.max_pool2d(row.view(1, 1, 1, 6), (1, 2), return_indices=True)
-    close(y.flatten(), want)
-    close(indices.flatten(), [1, 2, 5])
-    close(api.max_pool1d(row.view(1, 1, 6), 2).flatten(), want)
+    assert_close(y.flatten(), want)
+    assert_close(indices.flatten(), [1, 2, 5])
+    assert_close(api.max_pool1d(row.view(1, 1, 6), 2).flatten(), want)
 
 
 def case_max_pool_pad_limit_ignores_dilation(api, device):
@@ -97,24 +82,24 @@ def case_max_pool_window_of_padding_only(api, device):
     grad = torch.tensor([1.0, 1, 0], device=device).view(1, 3, 1, 1)
     op = partial(api.max_pool2d, kernel_size=(1, 2), stride=1, padding=(0, 1), dilation=(1, 2))
     y, x_grad = gradients(op, ramp(device, 1, 3, 1, 1), grad=grad)
-    close(y.flatten(), [-INF] * 3)
-    close(x_grad.flatten(), [0, 0, 0])
+    assert_close(y.flatten(), [-INF] * 3)
+    assert_close(x_grad.flatten(), [0, 0, 0])
 
 
 def case_pool_largest_arguments(api, device):
     """Kernel, stride and dilation of 2^31 - 1 work, at a cost set by the input (pytorch#189664)."""
     x, top = ramp(device, 1, 2, 3, 3), 2**31 - 1
-    close(api.max_pool2d(x, 1, 1, 0, top, ceil_mode=True), x)
-    close(api.max_pool3d(x[None], 1, 1, 0, top), x[None])
-    close(api.max_pool2d(x, 2, top).flatten(), [4, 13])
-    close(api.max_pool2d(x, top, top, top // 2).flatten(), [8, 17])
-    close(api.avg_pool2d(x, 2**17, 2**17, 2**16).flatten(), [36 / 2**34, 117 / 2**34])
+    assert_close(api.max_pool2d(x, 1, 1, 0, top, ceil_mode=True), x)
+    assert_close(api.max_pool3d(x[None], 1, 1, 0, top), x[None])
+    assert_close(api.max_pool2d(x, 2, top).flatten(), [4, 13])
+    assert_close(api.max_pool2d(x, top, top, top // 2).flatten(), [8, 17])
+    assert_close(api.avg_pool2d(x, 2**17, 2**17, 2**16).flatten(), [36 / 2**34, 117 / 2**34])
 
 
 def case_pool_overflowing_arguments(api, device):
     """A window whose extent wraps in 32 or 64 bits is refused (pytorch#73190, pytorch#73191)."""
     x = ramp(device, 1, 1, 8)
-    close(api.max_pool1d(x, 8), [[[7]]])
+    assert_close(api.max_pool1d(x, 8), [[[7]]])
     refuses(api, BAD_ARGUMENT, api.max_pool3d, x.view(1, 1, 2, 2, 2), 2**28, 1, 0, 2**30 + 1, ceil_mode=True)
     refuses(api, BAD_ARGUMENT, api.avg_pool2d, x.view(1, 2, 4), 2**32 + 2, 1)
     refuses(api, BAD_ARGUMENT, api.max_pool2d, x.view(1, 2, 4), 2, 1, 2**32)
@@ -127,8 +112,10 @@ def case_pool_16_bit_gradient_sums(api, device):
     x = torch.zeros(1, 2, 21, 21, dtype=torch.bfloat16, device=device)
     x[..., 10, 10] = 1
     for t in (x, channels_last(x)):
-        close(gradients(lambda t: api.max_pool2d(t, 21, 1, 10), t)[1], array(x) * 441)
-        close(gradients(lambda t: api.avg_pool2d(t, 21, 1, 10, divisor_override=1), t)[1][0, :, 10, 10], [441, 441])
+        assert_close(gradients(lambda t: api.max_pool2d(t, 21, 1, 10), t)[1], array(x) * 441)
+        assert_close(
+            gradients(lambda t: api.avg_pool2d(t, 21, 1, 10, divisor_override=1), t)[1][0, :, 10, 10], [441, 441]
+        )
 
 
 def case_avg_pool2d_channels_last_backward_with_padding(api, device):
@@ -142,8 +129,8 @@ def case_avg_pool2d_channels_last_backward_with_padding(api, device):
 def case_avg_pool_ceil_mode_divisor(api, device):
     """The divisor counts padding if asked to, and never the ceil overhang (pytorch#161011, pytorch#198119)."""
     x = torch.ones(1, 1, 6, device=device)
-    close(api.avg_pool1d(x, 3, 2, 1, True, True), [[[2 / 3, 1, 1, 1 / 2]]])
-    close(api.avg_pool1d(x, 3, 2, 1, True, False), [[[1, 1, 1, 1]]])
+    assert_close(api.avg_pool1d(x, 3, 2, 1, True, True), [[[2 / 3, 1, 1, 1 / 2]]])
+    assert_close(api.avg_pool1d(x, 3, 2, 1, True, False), [[[1, 1, 1, 1]]])
     for shape, pad, count in itertools.product(((2, 2, 8), (2, 3, 6, 8), (1, 2, 4, 6, 5)), (0, 1), (True, False)):
         check_avg(api, noise(device, *shape), 3, 2, pad, True, count)
 
@@ -159,9 +146,9 @@ def case_avg_pool_divisor_override(api, device):
 def case_avg_pool_int64_truncates(api, device):
     """An int64 average is exact beyond 2^53 and rounds toward zero (pytorch#139115)."""
     row = torch.tensor([-7, 0, 7, 0, 2**60 + 1, 2**60 + 6], device=device)
-    close(api.avg_pool1d(row.view(1, 1, 6), 2).flatten(), [-3, 3, 2**60 + 3])
-    close(api.avg_pool2d(row.view(1, 1, 3, 2), (1, 2), divisor_override=4).flatten(), [-1, 1, 2**59 + 1])
-    close(api.avg_pool3d(row.view(1, 1, 3, 1, 2), (1, 1, 2)).flatten(), [-3, 3, 2**60 + 3])
+    assert_close(api.avg_pool1d(row.view(1, 1, 6), 2).flatten(), [-3, 3, 2**60 + 3])
+    assert_close(api.avg_pool2d(row.view(1, 1, 3, 2), (1, 2), divisor_override=4).flatten(), [-1, 1, 2**59 + 1])
+    assert_close(api.avg_pool3d(row.view(1, 1, 3, 1, 2), (1, 1, 2)).flatten(), [-3, 3, 2**60 + 3])
 
 
 def case_avg_pool_16_bit(api, device):
@@ -176,8 +163,8 @@ def case_avg_pool_windows_are_independent(api, device):
     x[0, :, :20] = noise(device, 2, 20).abs() * 1e9
     x[0, 1, 3] = INF
     y = api.avg_pool1d(x, 7, 1)
-    close(y[0, :, 20:], np.zeros((2, 34)))
-    close(y[0, 1, :4], [INF] * 4)
+    assert_close(y[0, :, 20:], np.zeros((2, 34)))
+    assert_close(y[0, 1, :4], [INF] * 4)
 
 
 def case_adaptive_avg_pool_uneven_sizes(api, device):
@@ -200,7 +187,7 @@ def case_adaptive_avg_pool3d_16_bit_mean(api, device):
     """The mean of 8,000 equal 16-bit values is that value (pytorch#52719)."""
     for dtype, outputs in itertools.product(HALVES, (1, 2)):
         x = torch.full((1, 2, 20, 20, 20 * outputs), 12.0, dtype=dtype, device=device)
-        close(api.adaptive_avg_pool3d(x, (1, 1, outputs)).flatten(), [12] * 2 * outputs)
+        assert_close(api.adaptive_avg_pool3d(x, (1, 1, outputs)).flatten(), [12] * 2 * outputs)
 
 
 def case_fractional_max_pool_follows_samples(api, device):
@@ -221,24 +208,24 @@ def case_fractional_max_pool_bad_samples(api, device):
 def case_lp_pool_zero_window_gradient(api, device):
     """A window of zeros has gradient 0, not NaN (pytorch#6765)."""
     y, grad = gradients(lambda t: api.lp_pool1d(t, 2, 2), torch.tensor([[[0.0, 0, 3, -4]]], device=device))
-    close(y, [[[0, 5]]])
-    close(grad, [[[0, 0, 0.6, -0.8]]])
+    assert_close(y, [[[0, 5]]])
+    assert_close(grad, [[[0, 0, 0.6, -0.8]]])
 
 
 def case_lp_pool_negative_input_and_partial_window(api, device):
     """Powers keep their sign (pytorch#184037), and a partial ceil window is scaled up to the whole kernel."""
     x = torch.tensor([[[-3.0, 1, -1, 2]]], device=device)
-    close(api.lp_pool1d(x, 1, 2), [[[-2, 1]]])
-    close(api.lp_pool1d(x, 3, 2), [[[NAN, 7 ** (1 / 3)]]])
-    close(api.lp_pool1d(x, 1.5, 2), [[[NAN, NAN]]])
-    close(api.lp_pool2d(torch.ones(1, 1, 3, 3, device=device), 2, 2, ceil_mode=True), [[[[2, 2], [2, 2]]]])
+    assert_close(api.lp_pool1d(x, 1, 2), [[[-2, 1]]])
+    assert_close(api.lp_pool1d(x, 3, 2), [[[NAN, 7 ** (1 / 3)]]])
+    assert_close(api.lp_pool1d(x, 1.5, 2), [[[NAN, NAN]]])
+    assert_close(api.lp_pool2d(torch.ones(1, 1, 3, 3, device=device), 2, 2, ceil_mode=True), [[[[2, 2], [2, 2]]]])
 
 
 def case_lp_pool_float16_powers_do_not_overflow(api, device):
     """The 2-norm of 300 and 400 is 500 in float16, though their squares do not fit."""
     y, grad = gradients(lambda t: api.lp_pool1d(t, 2, 2), torch.tensor([[[300, 400]]], device=device).half())
-    close(y, [[[500]]])
-    close(grad, [[[0.6, 0.8]]])
+    assert_close(y, [[[500]]])
+    assert_close(grad, [[[0.6, 0.8]]])
 
 
 def case_max_unpool_duplicate_indices(api, device):
@@ -249,7 +236,7 @@ def case_max_unpool_duplicate_indices(api, device):
         want[target] = position
     y, grad = gradients(lambda t: api.max_unpool2d(t, indices, 2), x, grad=ramp(device, 1, 1, 600, 600))
     assert np.array_equal(array(y).ravel(), want), "another duplicate was written"
-    close(grad, indices)
+    assert_close(grad, indices)
 
 
 def case_max_unpool_bad_index(api, device):
@@ -258,7 +245,7 @@ def case_max_unpool_bad_index(api, device):
         op, x = getattr(api, f"max_unpool{n}d"), torch.ones(1, 2, *[1] * n, device=device)
         for bad in (-1, 2**n):
             refuses(api, BAD_INDEX, op, x, torch.tensor([bad, 0], device=device).view(x.shape), 2)
-        close(op(x, x.long(), 2).view(2, -1), np.eye(2**n)[[1, 1]])
+        assert_close(op(x, x.long(), 2).view(2, -1), np.eye(2**n)[[1, 1]])
 
 
 def case_pool_empty_batch(api, device):
@@ -278,7 +265,7 @@ def case_pool_bad_arguments(api, device):
         for bad in (x[0, 0], x[None], x[:, :, :0]):
             refuses(api, (*BAD_ARGUMENT, IndexError), op, bad, 2)
     refuses(api, BAD_ARGUMENT, api.max_pool2d, x, 2, 1, 0, 0)
-    close(api.max_pool2d(x[0], 4), [[[15]]])
+    assert_close(api.max_pool2d(x[0], 4), [[[15]]])
 
 
 def case_pool_strided_views(api, device):

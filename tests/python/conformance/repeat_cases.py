@@ -9,7 +9,7 @@ from conformance.inputs import (
     noise,
     repeats,
 )
-from conformance.references import (
+from conformance.operators import (
     scatter_ops,
 )
 

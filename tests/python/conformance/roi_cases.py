@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from support import array, assert_close, channels_last, gapped, shifted
 
 from conformance.inputs import (
     BAD_ARGUMENT,
@@ -14,20 +15,15 @@ from conformance.inputs import (
     INF,
     NAN,
     ROI_OPS,
-    array,
     attempt,
-    channels_last,
-    close,
-    gapped,
     gradients,
     noise,
     ramp,
     refuses,
-    shifted,
 )
-from conformance.references import (
+from conformance.operators import (
     check_roi,
-    ref_roi,
+    pooled_boxes,
     sampling,
 )
 
@@ -46,7 +42,7 @@ def case_roi_backward_counts_each_output_once(api, device):
 def case_roi_align_sample_positions(api, device):
     """Samples sit at sub-bin centres, moved half a pixel when aligned (onnxruntime#6921, vision#2438)."""
     x, box = ramp(device, 1, 1, 3, 4), torch.tensor([[0.0, 1, 1, 3, 3]], device=device)
-    close(api.roi_align(x, box, 2, aligned=True), x[..., 1:, 1:3])
+    assert_close(api.roi_align(x, box, 2, aligned=True), x[..., 1:, 1:3])
     x = noise(device, 2, 36, 9, 11)
     for ratio, scale in itertools.product((-1, 1, 3), (1.0, 0.5)):
         check_roi(api, "ps_roi_align", x, BOXES, (2, 3), spatial_scale=scale, sampling_ratio=ratio)
@@ -58,7 +54,7 @@ def case_roi_align_float16_backward(api, device):
     """The float16 backward exists (vision#8057) and sums 3,000 boxes without stalling."""
     x = noise(device, 1, 3, 2, 2, dtype=torch.float16)
     boxes = x.new_tensor([0, 0, 0, 1, 1]).repeat(3000, 1)
-    close(gradients(lambda t: api.roi_align(t, boxes, 1, sampling_ratio=1), x)[1], np.full(x.shape, 750))
+    assert_close(gradients(lambda t: api.roi_align(t, boxes, 1, sampling_ratio=1), x)[1], np.full(x.shape, 750))
     check_roi(api, "roi_align", noise(device, 2, 5, 9, 11, dtype=x.dtype), x.new_tensor(BOXES), (3, 3))
 
 
@@ -90,28 +86,28 @@ def case_roi_no_boxes(api, device):
         x = torch.ones(batch, 8, 5, 5, device=device)
         y, grad = gradients(partial(getattr(api, name), boxes=x.new_zeros(0, 5), output_size=2), x)
         assert y.shape == (0, 2 if name.startswith("ps") else 8, 2, 2)
-        close(grad, np.zeros(x.shape))
+        assert_close(grad, np.zeros(x.shape))
 
 
 def case_roi_non_finite_boxes(api, device):
     """A NaN or infinite box is refused, or leaves other boxes and other images untouched (vision#9273)."""
     x, good = noise(device, 2, 4, 9, 9), (1, 1, 2, 5, 6)
     for name, bad in itertools.product(ROI_OPS, ((NAN, 0, NAN, 3), (0, 0, INF, INF), (-INF, 1, INF, 2), (NAN,) * 4)):
-        want, pullback, _ = ref_roi(array(x), name, [good], (2, 2), **(options := sampling(name, 2)))
+        want, pullback = pooled_boxes(array(x), name, [good], (2, 2), **(options := sampling(name, 2)))
         op = partial(getattr(api, name), boxes=x.new_tensor([(0, *bad), good]), output_size=2, **options)
         if result := attempt(api, BAD_ARGUMENT, gradients, op, x):
-            close(result[0][1], want[0])
-            close(result[1][1], pullback(np.ones_like(want))[1])
+            assert_close(result[0][1], want[0])
+            assert_close(result[1][1], pullback(np.ones_like(want))[1])
     check_roi(api, "roi_align", x, [good], (2, 2))
 
 
 def case_roi_huge_box(api, device):
     """A box 2^20 pixels wide costs no more than the map: 16 of its 2^40 samples land on a 4 x 4 map."""
     x, box = torch.ones(1, 1, 4, 4, device=device), torch.tensor([[0.0, 0, 0, 2**20, 2**20]], device=device)
-    close(api.roi_pool(ramp(device, 1, 1, 4, 4), box, 2).flatten(), [15, 0, 0, 0])
+    assert_close(api.roi_pool(ramp(device, 1, 1, 4, 4), box, 2).flatten(), [15, 0, 0, 0])
     y, grad = gradients(lambda t: api.roi_align(t, box, 1, aligned=False), x)
-    close(y.flatten(), [16 / 2**40])
-    close(grad.sum(), 16 / 2**40)
+    assert_close(y.flatten(), [16 / 2**40])
+    assert_close(grad.sum(), 16 / 2**40)
 
 
 def case_roi_inverted_and_outside_boxes(api, device):
@@ -138,17 +134,17 @@ def case_roi_pool_rounding(api, device):
     """Corners round half away from zero; the end is inclusive in roi_pool, exclusive in ps_roi_pool (vision#923)."""
     x = ramp(device, 1, 1, 1, 8).repeat(1, 1, 3, 1)
     boxes = x.new_tensor([[0, 0, 0, end, 2] for end in (1, 3, 5, 4.9)])
-    close(api.roi_pool(x, boxes, 1, 0.5).flatten(), [1, 2, 3, 2])
-    close(api.ps_roi_pool(x, boxes, 1, 0.5).flatten(), [0, 0.5, 1, 0.5])
-    close(api.roi_pool(x, x.new_tensor([[0, -0.5, 0, 2, 0]]), (1, 2)).flatten(), [0, 2])
+    assert_close(api.roi_pool(x, boxes, 1, 0.5).flatten(), [1, 2, 3, 2])
+    assert_close(api.ps_roi_pool(x, boxes, 1, 0.5).flatten(), [0, 0.5, 1, 0.5])
+    assert_close(api.roi_pool(x, x.new_tensor([[0, -0.5, 0, 2, 0]]), (1, 2)).flatten(), [0, 2])
 
 
 def case_roi_pool_nan_and_negative_infinity(api, device):
     """roi_pool follows max pooling: NaN propagates, and a bin of -inf gives -inf and uses its first element."""
     x = torch.tensor([[[[NAN, NAN, 1, NAN, -INF, -INF, 2, 2]]]], device=device)
     y, grad = gradients(lambda t: api.roi_pool(t, x.new_tensor([[0, 0, 0, 7, 0]]), (1, 4)), x)
-    close(y.flatten(), [NAN, NAN, -INF, 2])
-    close(grad.flatten(), [0, 1, 0, 1, 1, 0, 1, 0])
+    assert_close(y.flatten(), [NAN, NAN, -INF, 2])
+    assert_close(grad.flatten(), [0, 1, 0, 1, 1, 0, 1, 0])
 
 
 def case_ps_roi_pool_gradient_at_far_border(api, device):

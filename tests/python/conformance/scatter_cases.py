@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from support import assert_close, gapped, shifted
 
 from conformance.inputs import (
     BAD_ARGUMENT,
@@ -13,16 +14,13 @@ from conformance.inputs import (
     INF,
     NAN,
     REDUCTIONS,
-    close,
     draw,
-    gapped,
     gradients,
     noise,
     ramp,
     refuses,
-    shifted,
 )
-from conformance.references import (
+from conformance.operators import (
     check_scatter,
     scatter_ops,
 )
@@ -35,7 +33,7 @@ def case_scatter_16_bit_sum_does_not_stall(api, device):
         src = torch.ones(shape, dtype=dtype, device=device)
         base = torch.zeros_like(src.narrow(dim, 0, 1))
         for op in scatter_ops(api, dim, index, "sum"):
-            close(op(base, src), np.full(base.shape, 5000))
+            assert_close(op(base, src), np.full(base.shape, 5000))
 
 
 def case_scatter_16_bit_mean(api, device):
@@ -50,11 +48,11 @@ def case_scatter_int64_extremes(api, device):
     t = partial(torch.tensor, device=device)
     base, src = t([1, 2, 3, 4]), t([2**63 - 2, 2**63 - 3, 2**47 - 1, 11])
     for op in scatter_ops(api, 0, t([0, 1, 2, 3]), "amin"):
-        close(op(base, src), [1, 2, 3, 4])
+        assert_close(op(base, src), [1, 2, 3, 4])
     for op in scatter_ops(api, 0, t([0, 0, 2, 3]), "amax"):
-        close(op(base, src), [2**63 - 2, 2, 2**47 - 1, 11])
+        assert_close(op(base, src), [2**63 - 2, 2, 2**47 - 1, 11])
     for op in scatter_ops(api, 0, t([0, 0, 1, 1]), "amin", include_self=False):
-        close(op(base, t([2**53 + 1, 2**53, 2**32, 2**32 - 1])), [2**53, 2**32 - 1, 3, 4])
+        assert_close(op(base, t([2**53 + 1, 2**53, 2**32, 2**32 - 1])), [2**53, 2**32 - 1, 3, 4])
 
 
 def case_scatter_extremes_propagate_nan(api, device):
@@ -64,7 +62,7 @@ def case_scatter_extremes_propagate_nan(api, device):
         base, src = (t(v)[:, None].repeat(1, width) for v in ([0, 0, NAN, 0], [NAN, 1, 1, NAN, 5, worst]))
         for include_self, want in ((True, [NAN, NAN, NAN, 0]), (False, [NAN, NAN, 5, worst])):
             for op in scatter_ops(api, 0, t([0, 0, 1, 1, 2, 3]), reduce, include_self):
-                close(op(base, src), [[v] * width for v in want])
+                assert_close(op(base, src), [[v] * width for v in want])
 
 
 def case_scatter_expanded_index_any_width(api, device):
@@ -78,7 +76,7 @@ def case_scatter_elementwise_index_any_dim(api, device):
     """An index with a target per element works along each dimension, and a negative dim counts from the end."""
     for dim, reduce in itertools.product(range(3), REDUCTIONS):
         check_scatter(api, noise(device, 4, 5, 6), dim, draw(device, 3, 3, 4, 5), noise(device, 3, 4, 5), reduce, False)
-    close(api.scatter_add(ramp(device, 1, 2), -1, draw(device, 1, 1, 3), ramp(device, 1, 3)), [[3, 1]])
+    assert_close(api.scatter_add(ramp(device, 1, 2), -1, draw(device, 1, 1, 3), ramp(device, 1, 3)), [[3, 1]])
 
 
 def case_scatter_int32_index(api, device):
@@ -92,8 +90,8 @@ def case_scatter_ties_share_gradient(api, device):
     t = partial(torch.tensor, device=device)
     for op in scatter_ops(api, 0, t([0, 0, 0, 1, 1]), "amax"):
         _, base_grad, src_grad = gradients(op, t([2.0, 0, 9]), t([2.0, 1, 2, 5, 5]))
-        close(base_grad, [1 / 3, 0, 1])
-        close(src_grad, [1 / 3, 0, 1 / 3, 1 / 2, 1 / 2])
+        assert_close(base_grad, [1 / 3, 0, 1])
+        assert_close(src_grad, [1 / 3, 0, 1 / 3, 1 / 2, 1 / 2])
 
 
 def case_scatter_excluded_self_takes_no_share(api, device):
@@ -101,8 +99,8 @@ def case_scatter_excluded_self_takes_no_share(api, device):
     t = partial(torch.tensor, device=device)
     for op in scatter_ops(api, 0, t([0, 0, 1, 1]), "amax", include_self=False):
         _, base_grad, src_grad = gradients(op, t([0.0, 0, 0]), t([0.0, -1, 0, 0]))
-        close(base_grad, [0, 0, 1])
-        close(src_grad, [1, 0, 1 / 2, 1 / 2])
+        assert_close(base_grad, [0, 0, 1])
+        assert_close(src_grad, [1, 0, 1 / 2, 1 / 2])
 
 
 def case_scatter_prod_gradient_with_zeros(api, device):
@@ -110,16 +108,16 @@ def case_scatter_prod_gradient_with_zeros(api, device):
     t = partial(torch.tensor, device=device)
     for op in scatter_ops(api, 0, t([0, 0, 1, 1, 2, 2]), "prod"):
         y, base_grad, src_grad = gradients(op, t([2.0, 3, 0]), t([0.0, 5, 0, 0, 4, -2]))
-        close(y, [0, 0, 0])
-        close(base_grad, [0, 0, -8])
-        close(src_grad, [10, 0, 0, 0, 0, 0])
+        assert_close(y, [0, 0, 0])
+        assert_close(base_grad, [0, 0, -8])
+        assert_close(src_grad, [10, 0, 0, 0, 0, 0])
 
 
 def case_scatter_integer_mean_floors(api, device):
     """An integer mean rounds toward -inf and is exact beyond 2^53."""
     t = partial(torch.tensor, device=device)
     for op in scatter_ops(api, 0, t([0, 0, 1, 1, 2, 2]), "mean", include_self=False):
-        close(op(t([9, 9, 9, 9]), t([-3, -4, 3, 4, 2**60 + 1, 2**60 + 2])), [-4, 3, 2**60 + 1, 9])
+        assert_close(op(t([9, 9, 9, 9]), t([-3, -4, 3, 4, 2**60 + 1, 2**60 + 2])), [-4, 3, 2**60 + 1, 9])
 
 
 def case_scatter_index_smaller_than_src(api, device):
@@ -146,10 +144,10 @@ def case_scatter_overlapping_memory(api, device):
         refuses(api, BAD_ARGUMENT, op, a, 0, index, buffer[:3], out=buffer[:3])
         refuses(api, BAD_ARGUMENT, op, a, 0, index, buffer[:3], out=buffer[1:])
         refuses(api, BAD_ARGUMENT, op, a, 0, index, a, out=buffer[:1].expand(3))
-        close(op(a, 0, index, a), [2, 1, 3])
-        close(a, [0, 1, 2])
+        assert_close(op(a, 0, index, a), [2, 1, 3])
+        assert_close(a, [0, 1, 2])
         op(a, 0, index, ramp(device, 3), out=a)
-        close(a, [2, 1, 3])
+        assert_close(a, [2, 1, 3])
 
 
 def case_scatter_storage_offsets(api, device):
@@ -158,7 +156,7 @@ def case_scatter_storage_offsets(api, device):
         check_scatter(api, view(noise(device, 4, 8)), 0, view(draw(device, 4, 7)), view(noise(device, 7, 8)), reduce)
     rows = torch.zeros(3, 3, device=device)
     api.scatter_add(rows[1], 0, torch.tensor([2, 0, 2], device=device), ramp(device, 3) + 1, out=rows[1])
-    close(rows, [[0, 0, 0], [2, 0, 4], [0, 0, 0]])
+    assert_close(rows, [[0, 0, 0], [2, 0, 4], [0, 0, 0]])
 
 
 def case_scatter_empty_index(api, device):
@@ -174,5 +172,5 @@ def case_index_add_alpha_and_bad_source(api, device):
     for shape in ((2,), (2, 1), (2, 3), (3, 2)):
         refuses(api, (*BAD_ARGUMENT, IndexError), api.index_add, base, 0, index, base.new_ones(shape))
     y, grad = gradients(lambda s: api.index_add(base, 0, index, s, alpha=-0.5), ramp(device, 2, 2))
-    close(y, [[1, 1], [1, 1], [0, -1]])
-    close(grad, np.full((2, 2), -0.5))
+    assert_close(y, [[1, 1], [1, 1], [0, -1]])
+    assert_close(grad, np.full((2, 2), -0.5))

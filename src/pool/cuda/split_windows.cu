@@ -1,0 +1,290 @@
+// Large windows, forward.
+// Owner:      a team of threads shares one output's window, for its lanes; a huge window has a team for each part.
+// Repeatable: member m takes taps m, m + size, ...; members and parts are then combined in order. The sizes depend on
+//             the shape alone.
+// Cost:       each element is read once per window that holds it.
+//
+// Neighbouring threads must read neighbouring addresses. With four teams (A to D) of three members, threads go:
+//
+//   planar                  A0 A1 A2 B0 B1 B2 C0 C1 C2 D0 D1 D2      neighbours read neighbouring taps
+//   interleaved channels    A0 B0 C0 D0 A1 B1 C1 D1 A2 B2 C2 D2      neighbours read neighbouring channels
+#include "core/workspace.h"
+#include "pool/cuda/kernels.cuh"
+#include "pool/cuda/reducers.cuh"
+#include "runtime/cuda/peers.cuh"
+
+namespace millpond::pool {
+namespace {
+
+constexpr int kTeamBlock = 256;
+constexpr int kLoadsInFlight = 4;
+constexpr int kNoPlace = 0x7fffffff;
+
+struct Teams {
+  int size_bits;  // A team has 1 << size_bits members.
+  int parts;      // Of each window.
+  int taps, taps_per_part;
+  int count;  // Of teams in each part.
+  int step;   // Between neighbouring taps if all are real and evenly spaced, as in global pooling; or else 0.
+};
+
+// The result for some of a window's taps, in one lane.
+template <class Real>
+struct Share {
+  Real value;
+  int place;
+
+  // Shares interleave, so scan order has to be read from the places.
+  template <bool kIsMax>
+  __device__ void take(const Share& other) {
+    if constexpr (kIsMax) {
+      const bool wins = isnan(other.value) ? !isnan(value) || other.place > place
+                                           : other.value > value || (other.value == value && other.place < place);
+      if (wins) *this = other;
+    } else {
+      value += other.value;
+    }
+  }
+
+  template <bool kIsMax>
+  __device__ void take_from_lane(int distance) {
+    take<kIsMax>({__shfl_xor_sync(cuda::kAllLanes, value, distance),
+                  kIsMax ? __shfl_xor_sync(cuda::kAllLanes, place, distance) : 0});
+  }
+};
+
+struct OneLane {
+  static constexpr bool kAdjacent = false;
+  static constexpr bool kStaged = false;
+  static constexpr int kCount = 1;
+  int image, number;
+
+  __device__ bool is_real(int /*v*/) const { return true; }
+  __device__ int channel(int /*v*/) const { return number; }
+};
+
+template <class T, bool kIsMax, bool kIsLp>
+__device__ void finish_lane(const Layout& layout, const Buffers<T>& buffers, const Site& site, int lane,
+                            Share<Wide<T>> all) {
+  const int channel = site.group * layout.group_step + lane * layout.lane_step;
+  if (channel >= layout.channels) return;
+  const OutputWindows w = windows_of(layout, site);
+  if constexpr (kIsLp)
+    return finish_lp(layout, buffers, OneLane{site.image, channel}, w, site.z, site.y, site.x, {{all.value}});
+  const auto element = [&](auto* data, const Strides& strides) -> auto& {
+    return strides.channel(data, site.image, channel)[strides.at(site.z, site.y, site.x)];
+  };
+  if (!kIsMax) all.value /= divisor_of<Wide<T>>(layout.divisor, w.z, w.y, w.x);
+  element(buffers.result, layout.output) = narrow<T>(all.value);
+  if (layout.recorded == kPlaces) element(buffers.places, layout.positions) = all.place == kNoPlace ? 0 : all.place;
+  if (layout.recorded == kIndices) element(buffers.indices, layout.positions) = index_of_place(layout, w, all.place);
+}
+
+// The offset of a tap from the start of its channel, or -1 if it is on padding.
+__device__ int offset_of_tap(const Layout& layout, const OutputWindows& w, int tap) {
+  const int x = layout.x.by_taps.peel(tap);
+  const int y = layout.y.by_taps.peel(tap);
+  const auto is_real = [](const Window<int>& window, int t) { return t >= window.real.begin && t < window.real.end; };
+  if (!is_real(w.x, x) || !is_real(w.y, y) || !is_real(w.z, tap)) return -1;
+  return layout.input.at(w.z.origin + tap * layout.z.dilation, w.y.origin + y * layout.y.dilation,
+                         w.x.origin + x * layout.x.dilation);
+}
+
+// A thread's place among the teams of its block.
+struct Seat {
+  int size, per_block;  // Members of a team, and teams.
+  int part, first_team, team, member;
+
+  __device__ Seat(const Layout& layout, const Teams& teams) {
+    size = 1 << teams.size_bits;
+    per_block = kTeamBlock >> teams.size_bits;
+    part = blockIdx.x % teams.parts;
+    first_team = blockIdx.x / teams.parts * per_block;
+    team = layout.channels_inner ? threadIdx.x & (per_block - 1) : threadIdx.x >> teams.size_bits;
+    member = layout.channels_inner ? threadIdx.x / per_block : threadIdx.x & (size - 1);
+  }
+};
+
+// First stage: one member's taps. With kRuns, a tap is a whole vector along a run, and its lanes all belong to one
+// output, whose share is left in the first.
+template <class Reducer, class L, bool kRuns, class T>
+__device__ void scan_own_taps(const Layout& layout, const Teams& teams, const Seat& seat, const Site& site,
+                              const T* source, Share<Wide<T>> (&lanes)[L::kCount]) {
+  const LanePointers<const T, L> input(source, layout.input, L(layout, site.image, site.group));
+  const OutputWindows w = windows_of(layout, site);
+  const int begin = seat.part * teams.taps_per_part + seat.member;
+  const int end = min((seat.part + 1) * teams.taps_per_part, teams.taps);
+  const int run_start = layout.input.at(w.z.origin, w.y.origin, w.x.origin);
+  const auto offset_of = [&](int tap) {
+    if (tap >= end) return -1;
+    return kRuns || teams.step > 0 ? run_start + tap * teams.step : offset_of_tap(layout, w, tap);
+  };
+  // Places count this member's turns, to fit in 16 bits.
+  Reducer mine = Reducer::none(0);
+  bool has_taps = false;
+  for (int turn = 0; begin + turn * seat.size < end; turn += kLoadsInFlight) {
+    Reducer taps[kLoadsInFlight];
+    int offsets[kLoadsInFlight];
+#pragma unroll
+    for (int t = 0; t < kLoadsInFlight; ++t) {
+      offsets[t] = offset_of(begin + (turn + t) * seat.size);
+      taps[t] = Reducer::read(input, max(offsets[t], 0), turn + t);
+    }
+#pragma unroll
+    for (int t = 0; t < kLoadsInFlight; ++t) {
+      if (offsets[t] < 0) continue;
+      if (Reducer::kIsMax && !has_taps) mine = taps[t];
+      mine.merge(taps[t].term(layout));
+      has_taps = true;
+    }
+  }
+#pragma unroll
+  for (int v = 0; v < L::kCount; ++v) {
+    const int tap = begin + mine.place(v) * seat.size;
+    lanes[v] = {mine.value(v), !has_taps ? kNoPlace : kRuns ? tap * L::kCount + v : tap};
+    if (kRuns && v > 0) lanes[0].template take<Reducer::kIsMax>(lanes[v]);
+  }
+}
+
+// Second stage: a team's members within one warp combine as a tree, and the first of them posts their share. Returns
+// how many members that is.
+template <bool kIsMax, int kOutputs, class Real>
+__device__ int post_share_of_warp(const Layout& layout, const Seat& seat, Share<Real>* lanes,
+                                  Share<Real> (&posted)[kOutputs][kTeamBlock]) {
+  const int member_step = layout.channels_inner ? seat.per_block : 1;
+  const int in_warp = clamped(cuda::kWarp / member_step, 1, seat.size);
+  for (int distance = member_step; distance < member_step * in_warp; distance *= 2) {
+#pragma unroll
+    for (int v = 0; v < kOutputs; ++v) lanes[v].template take_from_lane<kIsMax>(distance);
+  }
+  if ((seat.member & (in_warp - 1)) == 0) {
+#pragma unroll
+    for (int v = 0; v < kOutputs; ++v) posted[v][seat.member * seat.per_block + seat.team] = lanes[v];
+  }
+  return in_warp;
+}
+
+template <class Reducer, class L, bool kRuns>
+__global__ void __launch_bounds__(kTeamBlock)
+    split_windows(const __grid_constant__ Layout layout, const Sites sites, const Teams teams,
+                  const Buffers<typename Reducer::T> buffers, Share<Wide<typename Reducer::T>>* parts) {
+  using T = typename Reducer::T;
+  constexpr int kOutputs = kRuns ? 1 : L::kCount;  // Of a team.
+  __shared__ Share<Wide<T>> posted[kOutputs][kTeamBlock];
+  const Seat seat(layout, teams);
+  Share<Wide<T>> lanes[L::kCount];
+  const Site site(layout, sites, min(seat.first_team + seat.team, teams.count - 1));
+  scan_own_taps<Reducer, L, kRuns>(layout, teams, seat, site, buffers.source, lanes);
+  const int in_warp = post_share_of_warp<Reducer::kIsMax>(layout, seat, lanes, posted);
+  __syncthreads();
+
+  // Last stage: a thread joins what was posted for one output, and writes it, or leaves it for join_parts.
+  for (int item = threadIdx.x; item < seat.per_block * kOutputs; item += kTeamBlock) {
+    const int lane = item % kOutputs;
+    const int number = seat.first_team + item / kOutputs;
+    if (number >= teams.count) return;
+    const Share<Wide<T>>* members = &posted[lane][item / kOutputs];
+    Share<Wide<T>> all = members[0];
+    for (int m = in_warp; m < seat.size; m += in_warp) all.template take<Reducer::kIsMax>(members[m * seat.per_block]);
+    if (teams.parts > 1) {
+      parts[(static_cast<Long>(number) * kOutputs + lane) * teams.parts + seat.part] = all;
+    } else {
+      finish_lane<T, Reducer::kIsMax, Reducer::kIsLp>(layout, buffers, Site(layout, sites, number), lane, all);
+    }
+  }
+}
+
+// A warp joins the parts of one output.
+template <class T, bool kIsMax, bool kIsLp>
+__global__ void join_parts(const __grid_constant__ Layout layout, const Sites sites, const Teams teams, int lanes,
+                           const Buffers<T> buffers, const Share<Wide<T>>* parts) {
+  Share<Wide<T>> all = {kIsMax ? -infinity() : 0, kNoPlace};
+#pragma unroll 4
+  for (int part = threadIdx.x; part < teams.parts; part += cuda::kWarp)
+    all.template take<kIsMax>(parts[Long{blockIdx.x} * teams.parts + part]);
+  for (int distance = 1; distance < cuda::kWarp; distance *= 2) all.template take_from_lane<kIsMax>(distance);
+  if (threadIdx.x == 0)
+    finish_lane<T, kIsMax, kIsLp>(layout, buffers, Site(layout, sites, blockIdx.x / lanes), blockIdx.x % lanes, all);
+}
+
+// See Teams::step.
+int even_step(const Layout& layout) {
+  Long extent = layout.input.x;
+  for (const auto& [axis, stride] : {std::pair{layout.x, layout.input.x}, std::pair{layout.y, layout.input.y},
+                                     std::pair{layout.z, layout.input.z}}) {
+    const bool inside = axis.before == 0 && (axis.outputs - 1) * axis.stride + axis.taps <= axis.length;
+    if (!inside || (axis.taps > 1 && (axis.dilation != 1 || stride != extent))) return 0;
+    extent *= axis.taps;
+  }
+  return layout.placement == kSliding ? layout.input.x : 0;
+}
+
+// A team grows until the GPU is busy, and then only while its members keep enough taps to repay their set-up. Short
+// runs get 16 members sooner, which makes each load of a team longer.
+Teams form_teams(const Layout& layout, int count, int taps, int step) {
+  constexpr int kMostTurns = 512;
+  // Interleaved channels need a line's worth of neighbouring teams.
+  const int most_bits = layout.channels_inner ? 8 - lesser(cuda::bits_for(layout.groups.divisor), 3) : 8;
+  Teams teams{2, 1, taps, 0, count, step};
+  const auto threads = [&] { return (Long{count} << teams.size_bits) * teams.parts; };
+  const auto turns = [&] { return taps / teams.parts >> teams.size_bits; };
+  const auto should_grow = [&] {
+    if (threads() < 2 * cuda::kBusyThreads) return turns() >= 4;
+    const bool is_short_run = step > 1 && !layout.channels_inner && teams.size_bits < 4 && turns() <= 64;
+    return turns() >= (is_short_run ? 16 : 128);
+  };
+  while (teams.size_bits < most_bits && should_grow()) ++teams.size_bits;
+  while (turns() > kMostTurns || (threads() < cuda::kBusyThreads && turns() >= 32)) teams.parts *= 2;
+  teams.taps_per_part = ceil_div(taps, teams.parts);
+  return teams;
+}
+
+template <class Reducer, class L, bool kRuns>
+void launch(const Context& context, const Problem& problem) {
+  using T = typename Reducer::T;
+  constexpr int kOutputs = kRuns ? 1 : L::kCount;
+  const Layout layout = layout_of(problem, kOutputs, L::kAdjacent && !kRuns);
+  const Sites sites(layout, layout.z.outputs, layout.y.outputs, layout.x.outputs);
+  const auto taps = static_cast<int>(kernel_volume(problem) / (kRuns ? L::kCount : 1));
+  const Teams teams = form_teams(layout, sites.count, taps, kRuns ? L::kCount : even_step(layout));
+  const Long outputs = Long{teams.count} * kOutputs;
+  Share<Wide<T>>* parts = nullptr;
+  carve_workspace(context, [&](Carver& carver) {
+    parts = carver.take<Share<Wide<T>>>(teams.parts > 1 ? outputs * teams.parts : 0);
+  });
+
+  const Buffers<T> buffers(problem);
+  const Long blocks = ceil_div<Long>(teams.count, kTeamBlock >> teams.size_bits) * teams.parts;
+  cuda::launch(context, split_windows<Reducer, L, kRuns>, {blocks, kTeamBlock}, layout, sites, teams, buffers, parts);
+  if (teams.parts == 1) return;
+  cuda::launch(context, join_parts<T, Reducer::kIsMax, Reducer::kIsLp>, {outputs, cuda::kWarp}, layout, sites, teams,
+               kOutputs, buffers, parts);
+}
+
+template <class T, class L, bool kRuns>
+void launch_operation(const Context& context, const Problem& problem) {
+  if (problem.operation == Operation::kMax) return launch<Largest<T, L, true>, L, kRuns>(context, problem);
+  if (problem.operation == Operation::kLp) return launch<Sum<T, L, true>, L, kRuns>(context, problem);
+  launch<Sum<T, L>, L, kRuns>(context, problem);
+}
+
+// Teams visit taps on padding too, so a kernel far larger than the input is not for them.
+bool applies(const Problem& problem) {
+  return kernel_volume(problem) <= lesser(8 * input_plane(&problem.params) + 1024, kMaxInt / 4);
+}
+
+void run(const Context& context, const Problem& problem) {
+  with_float_type(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (windows_are_runs(problem)) return launch_operation<T, Lanes<T, true>, true>(context, problem);
+    with_lanes<T>(problem, [&](auto* lanes) {
+      launch_operation<T, std::remove_pointer_t<decltype(lanes)>, false>(context, problem);
+    });
+  });
+}
+
+}  // namespace
+
+const Kernel<Problem> kSplitWindows = {"split_windows", applies, run};
+
+}  // namespace millpond::pool

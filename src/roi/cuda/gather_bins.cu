@@ -1,0 +1,355 @@
+// The upright ROI operators, forward, on maps of any strides, with threads over the bins.
+// Owner:      a team owns a tile of one box's bins, for a slab of channels; a thread one bin of a few of them at a
+//             time.
+// Repeatable: a thread adds its bin's pixels column by column.
+// Cost:       weights separate into rows and columns, so a tile's geometry is two short lists. If its bins share their
+//             pixels, the team first copies those to shared memory, where one load brings four channels.
+#include "roi/cuda/bins.cuh"
+#include "roi/cuda/box_source.cuh"
+#include "runtime/cuda/teams.cuh"
+
+namespace millpond::roi {
+namespace {
+
+using cuda::Divider;
+using cuda::Team;
+
+constexpr int kMostThreads = 256;
+constexpr int kQuad = 4;
+
+struct Tiling {
+  cuda::Teams teams;
+  Divider slabs, across, down;  // Counts of tiles.
+  Divider bins, width;          // Of a tile.
+  int height, slab_channels;
+  int list_room;    // Taps of each axis.
+  int patch_room;   // Quads of channels.
+  int most_pixels;  // That are worth copying.
+};
+
+// A team's share of the output.
+struct Tile {
+  int number, first_channel, channels;
+  Range<int> rows, columns;  // Of bins.
+
+  __device__ Tile(const Params& p, const Tiling& tiling, int team) : number(team) {
+    columns.begin = tiling.across.peel(number) * tiling.width.divisor;
+    columns.end = min(columns.begin + tiling.width.divisor, p.bins_x);
+    rows.begin = tiling.down.peel(number) * tiling.height;
+    rows.end = min(rows.begin + tiling.height, p.bins_y);
+    first_channel = tiling.slabs.peel(number) * tiling.slab_channels;
+    channels = min(tiling.slab_channels, static_cast<int>(p.channels) - first_channel);
+  }
+};
+
+// For each row of the tile's bins, or each column: its taps, or for roi_pool its pixels.
+template <class Real>
+struct Lists {
+  WeightedTap<Real>* taps;
+  Range<int>* spans;
+  int room;  // For each bin.
+
+  __device__ TapList<Real> of(int bin) const { return {taps + bin * room, spans[bin].end}; }
+};
+
+// Calls `visit(group, row, column)` for this thread's bins of the tile, counted from its corner, in `groups` groups.
+template <class Visit>
+__device__ void for_each_bin(const Tiling& tiling, const Team& team, const Tile& tile, int groups, Visit visit) {
+#pragma unroll 1
+  for (int item = team.member; item < groups * tiling.bins.divisor; item += team.size) {
+    int group = item;
+    int row = tiling.bins.peel(group);
+    const int column = tiling.width.peel(row);
+    if (row < tile.rows.end - tile.rows.begin && column < tile.columns.end - tile.columns.begin)
+      visit(group, row, column);
+  }
+}
+
+template <class T, bool kTakesMax>
+struct Pooling {
+  using Real = Wide<T>;
+  const Params& p;
+  const Map& map;
+  const Tile& tile;
+  Lists<Real> rows, columns;
+  T* output;  // At the tile's corner.
+  int* winners;
+
+  // Pools V channels from `channel` on. `step` has the strides that `load` expects.
+  template <int V, int kDown, int kAcross, class Load>
+  __device__ void pool(int channel, int row, int column, int2 step, Load load) const {
+    const int bins = p.bins_y * p.bins_x;
+    const int first = channel * bins + row * p.bins_x + column;
+    const auto store = [&](auto* to, const auto& values) {
+      to = cuda::advanced(to, first);
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        if (v == 0 || channel + v < tile.channels) *cuda::advanced(to, v * bins) = values[v];
+      }
+    };
+    if constexpr (kTakesMax) {
+      const auto best =
+          largest_pixel<Real, V, kDown * kAcross>(rows.spans[row], columns.spans[column], map.width,
+                                                  [&](int y, int x) { return load(y * step.y + x * step.x); });
+      store(output, cuda::narrow_pack<T>(best.values));
+      if (p.has_winners != 0) store(winners, best.pixels);
+    } else {
+      store(output, cuda::narrow_pack<T>(weighted_sum<V, kDown, kAcross>(rows.of(row), columns.of(column), load)));
+    }
+  }
+};
+
+template <int V, int kSide, class T, bool kTakesMax>
+__device__ void pool_from_map(const Tiling& tiling, const Team& team, const Pooling<T, kTakesMax>& pooling,
+                              const T* image) {
+  const Params& p = pooling.p;
+  const Map& map = pooling.map;
+  const Tile& tile = pooling.tile;
+  const int maps = maps_per_image(&p);
+  const int channel_step = maps * map.c;
+  for_each_bin(tiling, team, tile, ceil_div(tile.channels, V), [&](int group, int row, int column) {
+    const int own_map = maps > 1 ? (tile.rows.begin + row) * p.bins_x + tile.columns.begin + column : 0;
+    const T* lanes[V];
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      const int channel = tile.first_channel + min(group * V + v, tile.channels - 1);
+      lanes[v] = cuda::advanced(image, channel * channel_step + own_map * static_cast<int>(map.c));
+    }
+    pooling.template pool<V, kSide, kSide>(group * V, row, column, {int(map.x), int(map.y)}, [&](int offset) {
+      Pack<Wide<T>, V> values;
+#pragma unroll
+      for (int v = 0; v < V; ++v) values[v] = widen(*cuda::advanced(lanes[v], offset));
+      return values;
+    });
+  });
+}
+
+// The pixels that a tile reads, in shared memory: [quad of channels][row][column].
+template <class Real>
+struct Patch {
+  Pack<Real, kQuad>* quads;
+  Range<int> rows, columns;
+
+  __device__ int width() const { return columns.end - columns.begin; }
+  __device__ int pixels() const { return (rows.end - rows.begin) * width(); }
+  __device__ int pitch() const { return pixels() | 1; }
+
+  // Neighbouring threads read neighbouring elements of the map. Channels past the last repeat it.
+  template <class T>
+  __device__ void copy(const Team& team, const Map& map, const T* first_channel, int channels) const {
+    constexpr int kInFlight = 2;
+    const int3 step = {static_cast<int>(map.x), static_cast<int>(map.y), static_cast<int>(map.c)};
+    const bool is_planar = map.c > map.x;
+    const cuda::SmallDivider minor(is_planar ? pixels() : ceil_div(channels, kQuad));
+    const cuda::SmallDivider across(width());
+    const int items = pixels() * ceil_div(channels, kQuad);
+    for (int item = team.member; item < items; item += kInFlight * team.size) {
+      Pack<T, kQuad> values[kInFlight];
+      int places[kInFlight];
+#pragma unroll
+      for (int t = 0; t < kInFlight; ++t) {
+        int major = min(item + t * team.size, items - 1);
+        const int rest = minor.peel(major);
+        const int quad = is_planar ? major : rest;
+        int y = is_planar ? rest : major;
+        places[t] = quad * pitch() + y;
+        const int x = across.peel(y);
+        const int offset = (rows.begin + y) * step.y + (columns.begin + x) * step.x;
+#pragma unroll
+        for (int v = 0; v < kQuad; ++v)
+          values[t][v] = *cuda::advanced(first_channel, min(quad * kQuad + v, channels - 1) * step.z + offset);
+      }
+#pragma unroll
+      for (int t = 0; t < kInFlight; ++t) {
+        if (item + t * team.size < items) cuda::store_pack(quads[places[t]].lane, cuda::widen_pack(values[t]));
+      }
+    }
+  }
+};
+
+// As many channels at a time as fit. A thread takes kQuads quads of them.
+template <int kQuads, class T, bool kTakesMax>
+__device__ void pool_from_patch(const Tiling& tiling, const Team& team, const Pooling<T, kTakesMax>& pooling,
+                                const Patch<Wide<T>>& patch, const T* image) {
+  constexpr int V = kQuads * kQuad;
+  const Tile& tile = pooling.tile;
+  const int pitch = patch.pitch();
+  const int at_once = static_cast<int>(__fdividef(tiling.patch_room + 0.5f, pitch * kQuads)) * V;
+  const int corner = patch.rows.begin * patch.width() + patch.columns.begin;
+  for (int first = 0; first < tile.channels; first += at_once) {
+    const int channels = min(at_once, tile.channels - first);
+    if (first > 0) team.sync();
+    patch.copy(team, pooling.map, image + (tile.first_channel + first) * pooling.map.c, channels);
+    team.sync();
+    for_each_bin(tiling, team, tile, ceil_div(channels, V), [&](int group, int row, int column) {
+      const int origin = group * kQuads * pitch - corner;
+      const int next = group * V + kQuad < channels ? pitch : 0;
+      pooling.template pool<V, 1, 1>(first + group * V, row, column, {1, patch.width()}, [&](int offset) {
+        Pack<Pack<Wide<T>, kQuad>, kQuads> quads;
+#pragma unroll
+        for (int q = 0; q < kQuads; ++q)
+          quads[q] = cuda::load_pack<kQuad>(patch.quads[origin + offset + q * next].lane);
+        return bit_cast<Pack<Wide<T>, V>>(quads);
+      });
+    });
+  }
+}
+
+template <class Real>
+__device__ Range<int> reach_of(int method, BoxAxis<Real> axis, Range<int> bins, int size) {
+  if (method == kPool) {
+    const int begin = rounded_bin(kPool, axis, bins.begin, size).begin;
+    return {begin, max(rounded_bin(kPool, axis, bins.end - 1, size).end, begin)};
+  }
+  const Real first = axis.start + static_cast<Real>(bins.begin) * axis.bin;
+  const Real last = axis.start + static_cast<Real>(bins.end) * axis.bin;
+  return pixels_reached(lesser(first, last), greater(first, last), size);
+}
+
+template <class T, bool kTakesMax, bool kHasOneLane>
+__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
+    gather_bins(const __grid_constant__ Params p, const __grid_constant__ Tensors<T> tensors,
+                const __grid_constant__ Tiling tiling) {
+  using Real = Wide<T>;
+  Team team(tiling.teams);
+  if (team.number >= tiling.teams.count) return;
+  const Tile tile(p, tiling, team.number);
+  const int height = tile.rows.end - tile.rows.begin;
+  const int width = tile.columns.end - tile.columns.begin;
+  const Box<Real>& box = tensors.boxes.at(p, tile.number, team);
+  const Map& map = p.maps[box.level];
+  const int per_row = kTakesMax ? 0 : taps_per_bin(p.method, box.y, p.sampling_ratio, map.height);
+  const int per_column = kTakesMax ? 0 : taps_per_bin(p.method, box.x, p.sampling_ratio, map.width);
+  const int corner = tile.rows.begin * p.bins_x + tile.columns.begin;
+  if (box.image < 0 || max(Long{per_row} * height, Long{per_column} * width) > tiling.list_room) {
+    return for_each_bin(tiling, team, tile, tile.channels, [&](int channel, int row, int column) {
+      pool_slowly(p, tensors, tile.number, tile.first_channel + channel, corner + row * p.bins_x + column);
+    });
+  }
+
+  Patch<Real> patch{team.take<Pack<Real, kQuad>>(tiling.patch_room)};
+  bool copies = false;
+  if (!kHasOneLane && tiling.patch_room > 0) {
+    patch.rows = reach_of(p.method, box.y, tile.rows, map.height);
+    patch.columns = reach_of(p.method, box.x, tile.columns, map.width);
+    // Far from the origin a float is too coarse to say which pixels a tile's samples reach.
+    const bool is_exact = magnitude(box.y.start) + magnitude(box.x.start) + map.height + map.width < 1 << 16;
+    copies = is_exact && patch.pixels() > 0 && patch.pixels() <= tiling.most_pixels;
+  }
+
+  const Long first_output = (tile.number * p.channels + tile.first_channel) * (p.bins_y * p.bins_x) + corner;
+  auto* taps = team.take<WeightedTap<Real>>(2 * tiling.list_room);
+  auto* spans = team.take<Range<int>>(height + width);
+  const Pooling<T, kTakesMax> pooling{p,
+                                      map,
+                                      tile,
+                                      {taps, spans, per_row},
+                                      {taps + tiling.list_room, spans + height, per_column},
+                                      tensors.output + first_output,
+                                      tensors.winners + first_output};
+  for (int at = team.member; at < height + width; at += team.size) {
+    const bool is_row = at < height;
+    const int nth = is_row ? at : at - height;
+    const int bin = nth + (is_row ? tile.rows.begin : tile.columns.begin);
+    const BoxAxis<Real> axis = is_row ? box.y : box.x;
+    const int size = is_row ? map.height : map.width;
+    const int stride = copies ? (is_row ? patch.width() : 1) : (is_row ? map.y : map.x);
+    const int room = is_row ? per_row : per_column;
+    spans[at] = kTakesMax ? rounded_bin(kPool, axis, bin, size)
+                          : Range<int>{0, list_taps(p.method, axis, bin, size, stride, room,
+                                                    taps + (is_row ? 0 : tiling.list_room) + nth * room)};
+  }
+
+  const T* image = tensors.maps[box.level] + box.image * map.n;
+  if constexpr (kHasOneLane) {
+    team.sync();
+    const bool has_large_bins = magnitude(box.y.bin) + magnitude(box.x.bin) > 4 && (kTakesMax || per_row > 2);
+    has_large_bins ? pool_from_map<1, 4>(tiling, team, pooling, image)
+                   : pool_from_map<1, 2>(tiling, team, pooling, image);
+  } else if (!copies) {
+    team.sync();
+    pool_from_map<kQuad, 2>(tiling, team, pooling, image);
+  } else if (tile.channels > kQuad && 2 * patch.pitch() <= tiling.patch_room) {
+    pool_from_patch<2>(tiling, team, pooling, patch, image);
+  } else {
+    pool_from_patch<1>(tiling, team, pooling, patch, image);
+  }
+}
+
+// Room for the lists of any box that lies on the map, up to a limit.
+Long list_room(const Params& p, Long height, Long width, Long most) {
+  if (p.method == kPool) return 0;
+  if (p.sampling_ratio > 0 && !is_rounded(p.method)) return lesser(2 * p.sampling_ratio * greater(height, width), most);
+  return lesser(
+      greater(p.maps[0].height * height / p.bins_y + 5 * height, p.maps[0].width * width / p.bins_x + 5 * width), most);
+}
+
+// Few outputs whose bins may be large are better spread over many threads, each with many loads in flight. The
+// channels of a position-sensitive bin lie far apart anyway.
+bool has_one_lane(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool may_have_large_bins = p.maps[0].height >= 24 * p.bins_y && p.maps[0].width >= 24 * p.bins_x;
+  return p.channels == 1 || is_position_sensitive(p.method) ||
+         (may_have_large_bins && problem.outputs() <= 4 * cuda::kBusyThreads);
+}
+
+// Tiles and slabs are as large as repay a team's lists, while there are enough of them to fill the GPU.
+Tiling cut_tiles(const Problem& problem) {
+  const Params& p = problem.params;
+  constexpr Long kBusyTeams = 1024;
+  const Long lanes = has_one_lane(problem) ? 1 : p.channels <= kQuad ? kQuad : 2 * kQuad;
+  const Long groups = ceil_div(p.channels, lanes);
+  const Long all_items = p.boxes * problem.bins() * groups;
+  const Long items = clamped<Long>(all_items / kBusyTeams, 64, 2048);
+
+  const auto evenly = [](Long length, Long most) { return ceil_div(length, ceil_div(length, greater<Long>(most, 1))); };
+  const Long width = evenly(p.bins_x, problem.bins() <= items ? 256 : items >= 512 ? 64 : 32);
+  const Long height =
+      evenly(p.bins_y, lesser<Long>(lesser(items, greater<Long>(items / lesser<Long>(groups, 4), 256)) / width, 256));
+  const Long slab_groups = evenly(groups, items / (height * width));
+  Tiling tiling{cuda::Teams(),
+                Divider(ceil_div(groups, slab_groups)),
+                Divider(ceil_div<Long>(p.bins_x, width)),
+                Divider(ceil_div<Long>(p.bins_y, height)),
+                Divider(height * width),
+                Divider(width),
+                static_cast<int>(height),
+                static_cast<int>(slab_groups * lanes)};
+
+  const Long count = p.boxes * tiling.slabs.divisor * tiling.down.divisor * tiling.across.divisor;
+  const Long turns = clamped<Long>(all_items / (2 * cuda::kBusyThreads), 1, 8);
+  const Long threads =
+      ceil_div<Long>(clamped<Long>(height * width * slab_groups / turns, 1, kMostThreads), cuda::kWarp) * cuda::kWarp;
+  const auto real = wide_bytes(problem.dtype);
+  tiling.list_room = static_cast<int>(list_room(p, height, width, lesser<Long>(8 * threads, 4096 / real)));
+  // Interleaved channels make poor loads for threads that run along the bins, so they are copied more readily.
+  const Long sharing = p.maps[0].c < p.maps[0].x && p.channels > kQuad ? 16 : 2;
+  const Long most_pixels = lanes == 1 ? 0 : sharing * height * width + 16;
+  tiling.patch_room = static_cast<int>(
+      lesser((most_pixels + 1) * ceil_div<Long>(tiling.slab_channels, kQuad) * (most_pixels > 0), threads * 24 / real));
+  tiling.most_pixels = static_cast<int>(lesser<Long>(most_pixels, tiling.patch_room - 1));
+  tiling.teams = cuda::Teams(
+      count, threads,
+      sizeof(Box<double>) + (tiling.patch_room + tiling.list_room) * 4 * real + (height + width) * sizeof(Range<int>));
+  return tiling;
+}
+
+bool applies(const Problem& problem) { return is_upright_and_small(problem) && problem.outputs() / 16 < kMaxInt; }
+
+void run(const Context& context, const Problem& problem) {
+  const Tiling tiling = cut_tiles(problem);
+  with_float_type(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    const Params& p = problem.params;
+    const auto kernel = p.method == kPool
+                            ? (has_one_lane(problem) ? gather_bins<T, true, true> : gather_bins<T, true, false>)
+                            : (has_one_lane(problem) ? gather_bins<T, false, true> : gather_bins<T, false, false>);
+    cuda::launch(context, kernel, tiling.teams.grid(), p, prepare_forward<T>(context, problem, [](Carver&) {}), tiling);
+  });
+}
+
+}  // namespace
+
+const Kernel<Problem> kGatherBins = {"gather_bins", applies, run};
+
+}  // namespace millpond::roi

@@ -1,0 +1,216 @@
+// Sums and extremes of narrow rows, without a sort.
+// Owner:      a task owns some of the cells of one copy of a table of the targets; then a task owns each target.
+// Repeatable: members arrive in entry order, and the copies, whose number depends on the shape alone, join in order.
+// Cost:       src and the index are read once. One cell may take millions of terms in turn, so sums are in 64 bits.
+#include "scatter/cpu/simd/keys.h"
+#include "scatter/cpu/simd/partials.h"
+
+namespace millpond::scatter::tuned {
+namespace {
+
+using namespace simd;
+
+template <class W>
+struct SumCell {
+  using Total = std::conditional_t<Scalar<W>::kIsFloat, double, Long>;
+  static constexpr int kReduce = kSum;
+  Total sum = -Total{0};
+
+  MP_FN void add(W member, Rank<W> /*mirror*/) { sum = plus(sum, static_cast<Total>(member)); }
+  MP_FN void join(SumCell later) { sum = plus(sum, later.sum); }
+  // Self is included, so a target comes out the same whether or not anything arrived.
+  [[nodiscard]] MP_FN Long count() const { return 1; }
+  [[nodiscard]] MP_FN Partial<W> members(Rank<W> /*mirror*/) const { return {static_cast<W>(sum), 0, 0}; }
+};
+
+template <class W>
+struct CountedSumCell : SumCell<W> {
+  Long terms = 0;
+
+  MP_FN void add(W member, Rank<W> mirror) { SumCell<W>::add(member, mirror), ++terms; }
+  MP_FN void join(CountedSumCell later) { SumCell<W>::join(later), terms += later.terms; }
+  [[nodiscard]] MP_FN Long count() const { return terms; }
+};
+
+template <class W>
+struct ExtremeCell {
+  using One = Partials<kMax, W, 1>;
+  static constexpr int kReduce = kMax;
+  W value = lowest<W>();
+  Rank<W> ties = 0;
+
+  MP_FN void add(W member, Rank<W> mirror) { join({mirrored<1, W>(member, mirror), 1}); }
+  MP_FN void join(ExtremeCell later) {
+    One all = {value, 0, ties};
+    all.add({later.value, 0, later.ties});
+    *this = {all.value, all.tally};
+  }
+  [[nodiscard]] MP_FN Long count() const { return ties; }
+  [[nodiscard]] MP_FN Partial<W> members(Rank<W> mirror) const {
+    return {mirrored<1, W>(value, mirror), 0, static_cast<unsigned>(ties)};
+  }
+};
+
+// Calls `add(cell, member)` for each member of the task.
+template <class T, class Cell, class Add>
+MP_FN void add_members(const PushTableJob& job, Long task, Cell* cells, Three strides, Long copy_stride, Add add) {
+  constexpr int kLongRun = 12;  // Of equal keys: a cell that stays in a register then repays a mispredicted end.
+  const Params& p = job.problem->params;
+  const auto peel = [&](const PushTableJob::Cut& cut) {
+    const Long number = task % cut.parts;
+    task /= cut.parts;
+    return number;
+  };
+  const Range<Long> after = job.after.part(peel(job.after));
+  const Long copy = peel(job.along);
+  const Range<Long> along = job.along.part(copy);
+  const Range<Long> before = job.before.part(peel(job.before));
+  cells += copy * copy_stride + task * strides.outer;
+  const Three src = p.src;
+  const Long inner = p.inner;
+
+  const auto add_run = [&](Range<Long> entries) MP_INLINED {
+    unsigned keys[kKeyBlock];
+    for (Long first = entries.begin; first < entries.end; first += kKeyBlock) {
+      const Long count = lesser(kKeyBlock, entries.end - first);
+      if (!read_keys(*job.problem, job.faults, {first, first + count}, keys)) continue;
+      int changes = 0;
+      for (Long at = 1; at < count; ++at) changes += int{keys[at] != keys[at - 1]};
+      for (Long lane = 0; lane < inner; ++lane) {
+        const T* member = job.problem->input<T>(kSrc) + offset_of({task, first, lane}, src);
+        const unsigned* key = keys;
+        Cell* column = cells + lane * strides.inner;
+        if (changes * kLongRun < count) {
+          while (key < keys + count) {
+            const unsigned slot = *key;
+            Cell cell = column[slot * strides.row];
+            for (; key < keys + count && *key == slot; ++key, member += src.row) add(cell, load<1>(member));
+            column[slot * strides.row] = cell;
+          }
+          continue;
+        }
+        while_fetching_keys(*job.problem, first, count, [&](Long /*done*/, Long piece) MP_INLINED {
+          prefetch_after<kKeyPiece>(member);
+          update_in_batches(
+              piece, [&]() MP_INLINED { return column + *key++ * strides.row; },
+              [&](Cell* cell) MP_INLINED {
+                add(*cell, load<1>(member));
+                member += src.row;
+              });
+        });
+      }
+    }
+  };
+  // Where a task has whole axes, its entries are one run.
+  const Long row = job.after.length;
+  const Long slice = job.along.length * row;
+  const Long rows_at_once = job.after.parts > 1 ? 1 : along.end - along.begin;
+  const Long slices_at_once = job.after.parts * job.along.parts > 1 ? 1 : before.end - before.begin;
+  for (Long i = before.begin; i < before.end; i += slices_at_once) {
+    for (Long j = along.begin; j < along.end; j += rows_at_once) {
+      add_run({i * slice + j * row + after.begin,
+               (i + slices_at_once - 1) * slice + (j + rows_at_once - 1) * row + after.end});
+    }
+  }
+}
+
+// `conclude` for plain sums of floats into dense tensors, in vectors. Returns where it stopped.
+template <class T>
+MP_FN Long conclude_sums(const Params& p, const SumCell<Wide<T>>* cells, const T* self, T* out, Range<Long> numbers) {
+  using W = Wide<T>;
+  constexpr int N = kLanes<W>;
+  const auto is_dense = [&](Three strides) MP_INLINED {
+    return (p.inner == 1 || strides.inner == 1) && strides.row == p.inner &&
+           (p.outer == 1 || strides.outer == p.slots * p.inner);
+  };
+  if (!is_dense(p.self) || !is_dense(p.out)) return numbers.begin;
+  Long at = numbers.begin;
+  for (; at + N <= numbers.end; at += N) {
+    const auto sums = convert<W, N>(load_bits<Vec<double, N>>(cells + at));
+    store<N>(out + at, load<N>(self + at) + sums);
+  }
+  return at;
+}
+
+template <class T, class Cell>
+void conclude_targets(const PushTableJob& job, Range<Long> numbers) {
+  using W = Wide<T>;
+  const Problem& problem = *job.problem;
+  const Params p = problem.params;
+  const int reduce = Cell::kReduce == kSum ? kSum : seeks_least(p.options.reduce) ? kMin : kMax;
+  const Long targets = target_count(&p);
+  const T* self = problem.input<T>(kSelf);
+  T* out = problem.written<T>();
+  auto* cells = static_cast<Cell*>(job.tables);
+  for (Long first = numbers.begin; first < numbers.end; first += kKeyBlock) {
+    const Long end = lesser(first + kKeyBlock, numbers.end);
+    for (Long copy = 1; copy < job.along.parts; ++copy) {
+      for (Long number = first; number < end; ++number) cells[number].join(cells[copy * targets + number]);
+    }
+    Long number = first;
+    if constexpr (Scalar<T>::kIsFloat && std::is_same_v<Cell, SumCell<W>>)
+      number = conclude_sums(p, cells, self, out, {first, end});
+    for (Three at = element_at(&p, p.slots, number); number < end; ++number) {
+      const T* old = self + offset_of(at, p.self);
+      Outcome<W> outcome = {0, 0, 0, 0};
+      if (cells[number].count() > 0) {
+        outcome = conclude(reduce, p.options, cells[number].members(mirror_for<W>(reduce)), cells[number].count(),
+                           load<1>(old));
+        store<1>(out + offset_of(at, p.out), outcome.value);
+      } else {
+        out[offset_of(at, p.out)] = *old;
+      }
+      write_record(reduce, problem.tallies, static_cast<W*>(nullptr), &p, at, outcome);
+      if (++at.inner < p.inner) continue;
+      at = at.row + 1 < p.slots ? Three{at.outer, at.row + 1, 0} : Three{at.outer + 1, 0, 0};
+    }
+  }
+}
+
+template <class T, class Cell>
+void run_phase(const PushTableJob& job, Range<Long> tasks) {
+  using W = Wide<T>;
+  const Params& p = job.problem->params;
+  const Long targets = target_count(&p);
+  auto* cells = static_cast<Cell*>(job.tables);
+  if (job.phase == PushTableJob::Phase::kClear) {
+    const Long end = lesser(tasks.end * kKeyBlock, job.along.parts * targets);
+    for (Long at = tasks.begin * kKeyBlock; at < end; ++at) cells[at] = Cell{};
+  } else if (job.phase == PushTableJob::Phase::kAdd) {
+    const Rank<W> mirror = mirror_for<W>(p.options.reduce);
+    const W scale = term_scale<W>(p.options);
+    for (Long task = tasks.begin; task < tasks.end; ++task) {
+      add_members<T>(job, task, cells, {p.slots * p.inner, p.inner, 1}, targets, [=](Cell& cell, W member) MP_INLINED {
+        cell.add(Cell::kReduce == kSum ? times(member, scale) : member, mirror);
+      });
+    }
+  } else {
+    conclude_targets<T, Cell>(job, {tasks.begin * kKeyBlock, lesser(tasks.end * kKeyBlock, targets)});
+  }
+}
+
+template <class T>
+void run_phase(const PushTableJob& job, Range<Long> tasks) {
+  using W = Wide<T>;
+  if (job.cell == Cell::kSum) return run_phase<T, SumCell<W>>(job, tasks);
+  if (job.cell == Cell::kCountedSum) return run_phase<T, CountedSumCell<W>>(job, tasks);
+  if (job.cell == Cell::kExtreme) return run_phase<T, ExtremeCell<W>>(job, tasks);
+  if constexpr (std::is_same_v<T, W>) {
+    const Params& p = job.problem->params;
+    const W alpha = as_wide(p.options.alpha, W{});
+    for (Long task = tasks.begin; task < tasks.end; ++task) {
+      add_members<T>(job, task, job.problem->written<T>(), p.out, 0,
+                     [=](T& sum, W member) MP_INLINED { sum = plus(sum, times(member, alpha)); });
+    }
+  }
+}
+
+}  // namespace
+
+template <cpu::Isa>
+void PushTableJob::run(Range<Long> tasks, char* /*scratch*/) const {
+  with_any(problem->dtype, [&](auto element) { run_phase<decltype(element)>(*this, tasks); });
+}
+template void PushTableJob::run<kIsa>(Range<Long>, char*) const;
+
+}  // namespace millpond::scatter::tuned
