@@ -73,7 +73,7 @@ void check_float(const char* name, DType dtype) {
 }
 
 bool same_view(const ConstTensorView& a, const ConstTensorView& b) {
-  if (a.data != b.data || a.data == unallocated() || a.dtype != b.dtype || a.shape != b.shape) return false;
+  if (a.data != b.data || a.dtype != b.dtype || a.shape != b.shape) return false;
   for (int axis = 0; axis < a.shape.size(); ++axis) {
     if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
   }

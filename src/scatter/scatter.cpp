@@ -143,7 +143,7 @@ Status scatter_reduce(const Context& context, const ConstTensorView& self, const
     check_output("out", out, self.dtype, self.shape);
     check_disjoint("out", out, "src", src);
     check_disjoint("out", out, "index", index);
-    const bool in_place = same_view(out, self);
+    const bool in_place = out.data != unallocated() && same_view(out, self);
     if (!in_place) check_disjoint("out", out, "part of self", self);
     bind_tensor(problem, split, scatter::kSelf, self);
     const std::size_t staged_inputs = problem.staged.size();

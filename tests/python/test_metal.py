@@ -141,14 +141,14 @@ def test_planted_surplus_threads_that_add_again_are_caught():
         roi_cases.case_roi_align_sample_positions(millpond, "cpu")
     with (
         unguarded(Simulator(lambda source: adds(wraps(source)), surplus=300)),
-        pytest.raises(AssertionError, match="differ"),
+        pytest.raises(AssertionError, match="Mismatched elements"),
     ):
         roi_cases.case_roi_align_sample_positions(millpond, "cpu")
 
 
 def test_planted_32_bit_truncation_is_caught():
     truncates = replacing("return static_cast<Rank<T>>(value);", "return static_cast<int>(value);")
-    with unguarded(Simulator(truncates)), pytest.raises(AssertionError, match="differ"):
+    with unguarded(Simulator(truncates)), pytest.raises(AssertionError, match="Mismatched elements"):
         scatter_cases.case_scatter_int64_extremes(millpond, "cpu")
 
 

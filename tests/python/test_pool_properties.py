@@ -118,7 +118,7 @@ def draw_problem_in_style(rng, kernel, style, vectors=False):
     _, taps, strides, dilations = zip(*drawn, strict=True)
     padding = pads if kind == "pairs" else [before for before, _ in pads]
     arguments = {
-        "kernel_size": kernels,
+        "kernel_size": taps,
         "stride": strides,
         "padding": padding,
         "dilation": dilations,
