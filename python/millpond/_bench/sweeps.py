@@ -50,8 +50,8 @@ def _channel_slice(grad: Tensor) -> Tensor:
 
 
 def _as_image(rng: random.Random, workload: Workload) -> Workload:
-    variants = [(rng.choice(_FLOATS), rng.choice(["nchw", "nhwc"]))]
     arrange = rng.choice([None] * 4 + [_other_layout, _channel_slice])
+    variants = [(rng.choice(_FLOATS), rng.choice(["nchw", "nhwc"]))]
     if arrange is None:
         return dataclasses.replace(workload, variants=variants)
     return Workload(
@@ -72,8 +72,10 @@ def _pool(draw: _Draw) -> Workload | None:
     kind = rng.choice(["max"] * 4 + ["avg"] * 3 + ["lp", "adaptive_max", "adaptive_avg", "adaptive_avg"])
     operator = f"{kind}_pool{rank}d"
     options: dict[str, Any] = {}
-    arguments: list[Any] = [[between(1, 1.5 * side) for side in sides]]
-    if not kind.startswith("adaptive"):
+    arguments: list[Any]
+    if kind.startswith("adaptive"):
+        arguments = [[between(1, 1.5 * side) for side in sides]]
+    else:
         widest = rng.choice([3, 7, {1: 5000, 2: 100, 3: 12}[rank]])
         kernel = [between(2, min(widest, side)) for side in sides]
         kernel = [min(kernel)] * rank if rng.random() < 0.5 else kernel
@@ -101,10 +103,11 @@ def _roi(draw: _Draw) -> Workload | None:
     channels = per_box if is_sensitive else per_box // size**2
     batch, stride = between(1, 32), rng.choice([1, 4, 16])
     height, width = (between(14, min(math.sqrt(draw.most_elements / batch / channels), 1200)) for _ in range(2))
+    if per_box * batch > draw.most_elements:
+        return None
     boxes = between(1, min(20_000, draw.most_elements / per_box) / batch)
     largest = between(4, min(height, width))
-    is_in_range = 1e5 * draw.scale <= boxes * batch * per_box <= draw.most_elements
-    if not is_in_range or boxes * batch * channels * largest**2 > draw.most_steps:
+    if boxes * batch * per_box < 1e5 * draw.scale or boxes * batch * channels * largest**2 > draw.most_steps:
         return None
     options = {"sampling_ratio": rng.choice([0, 2])} if "align" in operator else {}
     shape, sides = (batch, channels, height, width), (max(largest * stride / 4, 4), largest * stride)
@@ -141,11 +144,11 @@ def _in_place(name: str, rows: int, width: int, slots: int) -> Workload:
             if x.dtype not in tables:
                 tables[x.dtype] = x.new_zeros(slots, width)
             table = tables[x.dtype].index_fill_(0, index, 0)
-            return api.index_add(table, 0, index, x.detach(), out=table)[index] + x
+            return api.index_add(table, 0, index, x.detach(), out=table).index_select(0, index) + x
 
-        return Problem(call, [src], 2 * src.nbytes)
+        return Problem(call, [src], 4 * src.nbytes)
 
-    return Workload("scatter", name, make, [])
+    return Workload("scatter", name, make, [(torch.float32, "rows")])
 
 
 def _scatter(draw: _Draw) -> Workload:
@@ -159,13 +162,15 @@ def _scatter(draw: _Draw) -> Workload:
     if regime == "by_element":
         rows, dim = min(rows, int(3e7 * draw.scale) // width), rng.randrange(2)
         slots = min(slots, rows)
-        workload = _by_element(_spelled(regime, (rows, width), slots, f"dim{dim}"), rows, width, slots, dim)
+        workload = _by_element(
+            _spelled(regime, (width, rows) if dim else (rows, width), f"dim{dim}", slots), rows, width, slots, dim
+        )
     elif regime == "in_place":
-        workload = _in_place(_spelled(regime, (rows, width), slots), rows, width, slots)
+        return _in_place(_spelled(regime, (rows, width), slots), rows, width, slots)
     else:
         reduce, kind = rng.choice(["add", "add", "sum", "mean", "amax"]), rng.choice(["skewed", "uniform", "sorted"])
         workload = workloads.scatter(_spelled(reduce, (rows, width), slots, kind), reduce, rows, width, slots, kind)
-    workload.variants = [(rng.choice([*_FLOATS, torch.float32, torch.float64]), "rows")]
+    workload.variants = [(rng.choice([torch.float32, *_FLOATS, torch.float64]), "rows")]
     return workload
 
 

@@ -25,9 +25,7 @@ bool suits_lines(const Problem& problem) { return overlap(problem) >= tuning.lea
 // A tile reads a tall window's height again, which is more than a pass for each axis costs.
 bool suits_tiles(const Problem& problem) {
   const bool is_tall = problem.params.y.taps >= tuning.least_window_rows_to_slide_axes && kSlideAxes.applies(problem);
-  const bool reads_planes = is_planar(problem) && !problem.writes_input_side();
-  return !is_tall && overlap(problem) >= (reads_planes ? tuning.least_overlap_to_slide_planar_tiles
-                                                       : tuning.least_overlap_to_slide_tiles);
+  return !is_tall && overlap(problem) >= tuning.least_overlap_to_slide_tiles;
 }
 
 // Going forward, small windows overlap widely only where they enlarge the input, and then there is nothing to share.

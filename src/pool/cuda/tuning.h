@@ -6,35 +6,35 @@ namespace millpond::pool {
 
 struct Tuning {
   // Overlap is the number of windows over one input, and shrinkage the number of inputs for one output.
-  double least_overlap_to_slide_lines = 4;
-  double least_overlap_to_slide_planar_tiles = 4;
-  double least_overlap_to_slide_tiles = 8;
-  double least_window_rows_to_slide_axes = 24;
-  double least_overlap_to_slide_axes = 16;
-  double least_taps_to_slide_axes = 48;
+  double least_overlap_to_slide_lines = 2;      // Doubled 4 at 1.18.
+  double least_overlap_to_slide_tiles = 8;      // Halved 11 at 1.35, doubled 3 at 1.38.
+  double least_window_rows_to_slide_axes = 24;  // Halved none, doubled none.
+  double least_overlap_to_slide_axes = 16;      // Halved 8 at 1.08, doubled 8 at 1.05.
+  double least_taps_to_slide_axes = 96;         // Halved 2 at 1.89.
 
-  double least_taps_to_split = 32;
-  double least_taps_to_always_split = 1025;
-  double busy_threads_per_tap = 200;
-  double busy_threads = 64 << 10;
-  double least_planar_stride_to_split = 9;
+  double least_taps_to_split = 64;           // Halved 6 at 1.16.
+  double least_taps_to_always_split = 1025;  // Halved none, doubled none.
+  double busy_threads_per_tap = 100;         // Doubled 6 at 1.15.
+  double busy_threads = 32 << 10;            // Doubled 4 at 1.12.
+  // Low enough for PSPNet's bins, which the sweep lacks.
+  double least_planar_stride_to_split = 9;  // Halved 8 at 1.50, doubled 4 at 0.68.
 
-  double most_shrinkage_for_columns = 2.25;
-  double least_shrinkage_for_staged_columns = 0.51;
-  double least_outputs_for_columns = 1 << 20;
-  double least_sites_to_stage = 48;
-  double least_inputs_to_stage = 16 << 20;
-  double least_inputs_to_stage_backward = 8 << 20;
+  double most_shrinkage_for_columns = 2.25;          // Halved 18 at 1.06, doubled 14 at 1.16.
+  double least_shrinkage_for_staged_columns = 0.51;  // Halved none, doubled none.
+  double least_outputs_for_columns = 1 << 20;        // Halved none, doubled 2 at 1.03.
+  double least_sites_to_stage = 48;                  // Halved none, doubled none.
+  double least_inputs_to_stage = 16 << 20;           // Halved 12 at 0.98, doubled 6 at 1.05.
+  double least_inputs_to_stage_backward = 8 << 20;   // Halved 2 at 0.94, doubled 2 at 1.13.
 
-  double least_channels_for_small_backward = 17;
-  double least_overlap_for_warp_bricks = 24;
-  double least_shrinkage_for_phases = 3.5;
-  double least_taps_for_phases = 9;
-  double most_channels_for_phases = 32;
-  double least_shrinkage_for_phases_of_any_channels = 16;
-  double least_slabs = 12;
-  double least_pixels_to_copy_gradient = 8;
-  double most_planes_to_copy_gradient = 3;
+  double least_channels_for_small_backward = 34;           // Halved 2 at 1.25.
+  double least_overlap_for_warp_bricks = 12;               // Doubled 6 at 1.16.
+  double least_shrinkage_for_phases = 3.5;                 // Halved 1 at 1.10, doubled 4 at 1.11.
+  double least_taps_for_phases = 9;                        // Halved 1 at 0.95, doubled 7 at 0.99.
+  double most_channels_for_phases = 32;                    // Halved 1 at 0.76, doubled 2 at 1.16.
+  double least_shrinkage_for_phases_of_any_channels = 16;  // Halved 2 at 1.84, doubled none.
+  double least_slabs = 12;                                 // Halved 3 at 1.08, doubled 2 at 1.02.
+  double least_pixels_to_copy_gradient = 8;                // Halved 1 at 0.76, doubled 3 at 0.86.
+  double most_planes_to_copy_gradient = 3;                 // Halved 2 at 0.96, doubled none.
 };
 
 inline Tuning tuning;

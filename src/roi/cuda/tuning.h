@@ -5,32 +5,32 @@
 namespace millpond::roi {
 
 struct Tuning {
-  double least_channels_to_copy_maps = 6;
+  double least_channels_to_copy_maps = 6;  // Halved 4 at 1.31, doubled 6 at 1.50.
   // A copy's launch takes as long as its moving of this many bytes.
-  double launch_bytes = 16 << 20;
-  double copied_bytes_per_output_and_bin_side = 2;
-  double most_elements_per_output_to_stage = 13;
-  double least_outputs_to_stage_planes = 900e3;
-  double least_outputs_to_stage_pixels = 4e6;
+  double launch_bytes = 16 << 20;                   // Halved 28 at 0.98, doubled 26 at 1.01.
+  double copied_bytes_per_output_and_bin_side = 2;  // Halved 31 at 1.10, doubled 32 at 1.01.
+  double most_elements_per_output_to_stage = 13;    // Halved none, doubled none.
+  double least_outputs_to_stage_planes = 900e3;     // Halved 4 at 1.14, doubled 4 at 1.05.
+  double least_outputs_to_stage_pixels = 4e6;       // Halved 2 at 0.99, doubled none.
 
   // Density is the number of outputs for one element of the map.
-  double least_channels_for_quads = 64;
-  double least_channels_for_quads_of_many_bins = 128;
-  double least_channels_for_dense_quads = 24;
-  double least_channels_for_crowded_quads = 10;
-  double many_bins = 1600;
-  double dense = 0.5;
-  double crowded = 16;
+  double least_channels_for_quads = 64;                // Halved 1 at 1.04, doubled 8 at 1.02.
+  double least_channels_for_quads_of_many_bins = 128;  // Halved 1 at 0.89, doubled 1 at 0.84.
+  double least_channels_for_dense_quads = 24;          // Halved 4 at 1.13, doubled 6 at 1.11.
+  double least_channels_for_crowded_quads = 10;        // Halved 1 at 1.17, doubled 3 at 1.11.
+  double many_bins = 1600;                             // Halved none, doubled none.
+  double dense = 0.5;                                  // Halved 1 at 1.02, doubled 2 at 0.92.
+  double crowded = 16;                                 // Halved none, doubled none.
 
-  double most_outputs_per_box_for_atomics = 256;
-  double least_boxes_for_atomics = 8192;
-  double least_density_for_atomics = 0.5;
-  double most_channels_for_pool_atomics = 4;
-  double least_density_for_pool_atomics = 4;
-  double most_planes_for_pool_atomics = 16;
-  double least_pool_outputs_for_atomics = 400e3;
-  double most_sensitive_channels_for_atomics = 2;
-  double most_sensitive_bin_side_for_atomics = 1;
+  double most_outputs_per_box_for_atomics = 256;   // Halved none, doubled none.
+  double least_boxes_for_atomics = 8192;           // Halved none, doubled none.
+  double least_density_for_atomics = 0.5;          // Halved 1 at 0.92, doubled 1 at 1.54.
+  double most_channels_for_pool_atomics = 4;       // Halved 1 at 0.92, doubled none.
+  double least_density_for_pool_atomics = 4;       // Halved 1 at 1.15, doubled 2 at 1.06.
+  double most_planes_for_pool_atomics = 16;        // Halved 1 at 1.54, doubled none.
+  double least_pool_outputs_for_atomics = 400e3;   // Halved none, doubled 1 at 1.54.
+  double most_sensitive_channels_for_atomics = 2;  // Halved 1 at 1.71, doubled none.
+  double most_sensitive_bin_side_for_atomics = 1;  // Halved 2 at 1.91, doubled none.
 };
 
 inline Tuning tuning;

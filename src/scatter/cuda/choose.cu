@@ -44,7 +44,8 @@ bool suits_search(const Problem& problem) {
 bool fills_its_table(const Problem& problem) {
   const Params& p = problem.params;
   if (is_sparse(problem)) {
-    return p.entries > tuning.most_entries_to_search && target_count(&p) <= tuning.most_targets_for_a_sparse_table &&
+    return p.entries >= tuning.least_entries_for_a_sparse_table &&
+           target_count(&p) <= tuning.most_targets_for_a_sparse_table &&
            p.entries * problem.lanes() <= tuning.most_members_for_a_sparse_table;
   }
   const bool is_in_cache = target_count(&p) <= tuning.most_targets_in_cache;

@@ -6,29 +6,30 @@ namespace millpond::scatter {
 
 struct Tuning {
   // A member is one element of src, and load is the number of entries for one slot.
-  double most_bytes_of_a_narrow_row = 32;
-  double most_width_of_narrow_integers = 31;
-  double least_entries_of_a_batch_for_bins = 256;
-  double least_entries_for_bins = 257;
+  double most_bytes_of_a_narrow_row = 32;          // Halved 6 at 0.96, doubled 4 at 1.12.
+  double most_width_of_narrow_integers = 31;       // Halved none, doubled none.
+  double least_entries_of_a_batch_for_bins = 256;  // Halved none, doubled none.
+  double least_entries_for_bins = 257;             // Halved none, doubled none.
 
-  double most_index_reads_to_search = 4 << 20;
-  double most_entries_to_search = 4096;
-  double most_load_to_search = 64;
+  double most_index_reads_to_search = 4 << 20;  // Halved 2 at 1.38, doubled 2 at 0.94.
+  double most_entries_to_search = 2048;         // Doubled 2 at 5.0.
+  double most_load_to_search = 64;              // Halved 2 at 1.49, doubled 2 at 0.89.
 
-  double most_cells_of_a_small_table = 4 << 20;
-  double most_cells_of_a_small_wide_table = 3 << 20;
-  double most_load_for_atomics = 1024;
-  double most_members_for_a_sparse_table = 2 << 20;
-  double most_targets_for_a_sparse_table = 64 << 20;
-  double most_targets_in_cache = 16 << 20;
-  double most_slots_per_entry_in_cache = 16;
-  double most_slots_per_entry = 2;
+  double most_cells_of_a_small_table = 4 << 20;       // Halved none, doubled 12 at 1.04.
+  double most_cells_of_a_small_wide_table = 3 << 20;  // Halved 4 at 1.30, doubled 6 at 1.21.
+  double most_load_for_atomics = 1024;                // Halved none, doubled none.
+  double least_entries_for_a_sparse_table = 4097;     // Not measured by itself.
+  double most_members_for_a_sparse_table = 2 << 20;   // Halved none, doubled 2 at 1.43.
+  double most_targets_for_a_sparse_table = 64 << 20;  // Halved none, doubled none.
+  double most_targets_in_cache = 16 << 20;            // Halved none, doubled none.
+  double most_slots_per_entry_in_cache = 16;          // Halved none, doubled none.
+  double most_slots_per_entry = 2;                    // Halved none, doubled none.
 
-  double most_width_for_claims = 48;
-  double most_entries_for_claims = 640 << 10;
-  double most_limbs_of_a_row = 8;
-  double most_slices_of_a_batch = 6;
-  double most_slices_of_wider_rows = 2;
+  double most_width_for_claims = 48;           // Halved 4 at 0.94, doubled 2 at 1.31.
+  double most_entries_for_claims = 640 << 10;  // Halved 8 at 1.16, doubled 2 at 1.05.
+  double most_limbs_of_a_row = 8;              // Halved 10 at 1.34, doubled 10 at 1.00.
+  double most_slices_of_a_batch = 6;           // Halved 2 at 0.97, doubled 2 at 1.08.
+  double most_slices_of_wider_rows = 2;        // Halved none, doubled none.
 };
 
 inline Tuning tuning;
