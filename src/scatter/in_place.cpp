@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "core/checks.h"
 
@@ -39,9 +38,8 @@ bool update_few_slices(const Context& context, Problem problem, const TensorView
   };
   const Long lane_count = problem.lanes();
   take_last_axis(p.inner, p.self.inner, p.src.inner);
-  // A GPU walks the other axes of the lanes itself. A CPU kernel takes one, and runs for each place along the rest.
-  if (context.device != DeviceType::kCpu && lanes.rank > 1) {
-    p.outer_walk = std::exchange(lanes, {});
+  if (lanes.rank > 1) {
+    p.outer_walk = lanes;
     p.outer = lane_count / p.inner;
     p.self.outer = p.src.outer = 0;
   } else {
@@ -52,20 +50,9 @@ bool update_few_slices(const Context& context, Problem problem, const TensorView
   p.out = p.self;
   p.in_place = 1;
   problem.staged.clear();
-
-  // Every run needs the same workspace, and the first would refuse a bad index.
-  void* workspace = nullptr;
-  Context shared = context;
-  shared.workspace = [&](std::size_t bytes) {
-    return workspace = workspace == nullptr && context.workspace ? context.workspace(bytes) : workspace;
-  };
-  const auto bytes = static_cast<Long>(size_of(problem.dtype));
-  for (Long number = 0; number < lane_count / problem.lanes(); ++number) {
-    const Offsets at = lanes.rank > 0 ? offsets_at(&lanes, number) : Offsets{0, 0};
-    problem.data[kSelf] = problem.data[kOut] = static_cast<char*>(self.data) + at.from * bytes;
-    problem.data[kSrc] = const_cast<char*>(static_cast<const char*>(src.data)) + at.to * bytes;
-    run(shared, problem);
-  }
+  problem.data[kSelf] = problem.data[kOut] = self.data;
+  problem.data[kSrc] = const_cast<void*>(src.data);
+  run(context, problem);
   return true;
 }
 

@@ -8,6 +8,7 @@ import oracle_scatter as oracle
 import pytest
 import torch
 from support import (
+    INSTRUCTION_SETS,
     INTEGERS,
     LAYOUTS,
     array,
@@ -26,7 +27,10 @@ import millpond
 
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
 PASSES = ("forward", "backward")
-ONLY_FOR_FLOATS = [("cuda", name) for name in ("sort_groups", "search_index", "atomic_fixed_point", "atomic_claims")]
+ONLY_FOR_FLOATS = [
+    *(("cuda", name) for name in ("sort_groups", "search_index", "atomic_fixed_point", "atomic_claims")),
+    *((name, "sort_short_groups") for name in INSTRUCTION_SETS),
+]
 
 
 @dataclasses.dataclass

@@ -14,9 +14,28 @@ bool has_long_runs(const Problem& problem) {
   return is_large ? runs >= 0.5 : runs >= 1 && p.x.stride >= p.x.taps;
 }
 
+bool has_long_runs_if_mirrored(const Problem& problem) { return has_long_runs(mirrored(problem)); }
+
+bool has_long_rows_of_pixels(const Problem& problem) {
+  return shortest_window(problem.params.placement, problem.params.x) >= tuning.least_row_to_split_pixels &&
+         reads_little_twice(problem);
+}
+
+// A tile costs two transpositions, and wants many planes. But it shares the taps of large windows, and short rows
+// leave lanes idle.
+bool has_long_rows_of_few_taps(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool has_few_planes = p.batch * p.channels < tuning.least_planes_to_fill_a_tile;
+  const Long padded = ceil_div(p.x.before, p.x.stride) + ceil_div(p.x.after, p.x.stride);
+  return kernel_volume(problem) <=
+             (has_few_planes ? tuning.most_taps_along_rows_of_few_planes : tuning.most_taps_along_rows) &&
+         p.x.outputs >= tuning.least_outputs_of_a_row * (1 + padded);
+}
+
 // Counts the steps for one output. A pass has its taps, for each line that it has per line of outputs.
 bool shares_taps(const Problem& problem) {
   const Params& p = problem.params;
+  if (has_few_channels(with_images_as_channels(problem))) return true;
   if (p.rank == 1) return p.input.c != 1;
   // A pixel of one vector is mostly loop overhead, which a pass across rows does not have.
   const bool overlaps = p.placement == kSliding && p.x.taps > p.x.stride && p.y.taps > p.y.stride;
@@ -51,8 +70,6 @@ bool has_few_taps_for_its_rows(const Problem& problem) {
   return kernel_volume(problem) * ceil_div(outputs, lanes_within(outputs)) <= tuning.row_taps_per_push * outputs;
 }
 
-bool repays_workspace(const Problem& problem) { return problem.inputs() >= tuning.least_inputs_for_powers; }
-
 using PoolRule = Rule<Problem>;
 
 constexpr PoolRule kRuns = {kSplitRuns, has_long_runs, "windows are long, and vectors lie along their rows"};
@@ -61,11 +78,20 @@ constexpr PoolRule kChannels = {kGatherChannels, writes_vectors, "vectors lie al
 constexpr PoolRule kStaged = {kGatherChannelsStaged, always, "a tile turns planes into vectors of channels"};
 
 constexpr PoolRule kForward[] = {
-    kRuns,     kTiles,  {kGatherStrips, spans_many_pages, "a large window is read in the order of memory"},
-    kChannels, kStaged, last_resort(kPortable),
+    kRuns,
+    {kSplitPixels, has_long_rows_of_pixels, "windows are huge, and their few channels are interleaved"},
+    {kGatherRows, has_long_rows_of_few_taps, "windows are small, and vectors lie along long rows"},
+    kTiles,
+    {kGatherStrips, spans_many_pages, "a large window is read in the order of memory"},
+    kChannels,
+    kStaged,
+    last_resort(kPortable),
 };
 
-constexpr PoolRule kAverageBackward[] = {kRuns, kTiles, kChannels, kStaged, last_resort(kPortable)};
+constexpr PoolRule kAverageBackward[] = {
+    kRuns,   {kSplitRunsMirrored, has_long_runs_if_mirrored, "at a stride of 1 the gradient is an average too"},
+    kTiles,  kChannels,
+    kStaged, last_resort(kPortable)};
 
 // For a C++ caller who lends no workspace. These need less of it, and mostly none.
 constexpr PoolRule kWithoutWorkspace[] = {
@@ -78,13 +104,20 @@ constexpr PoolRule kWithoutWorkspace[] = {
 constexpr PoolRule kMaxBackward[] = {
     {kSelectDisjoint, always, "an input has one window, so nothing is summed"},
     {kGatherChannels, has_few_taps_for_its_channels, "windows are small, and vectors lie along the channels"},
-    {kGatherRows, has_few_taps_for_its_rows, "windows are small, and vectors lie along the rows"},
+    {kGatherRowsBackward, has_few_taps_for_its_rows, "windows are small, and vectors lie along the rows"},
     {kPushWinners, always, "an output takes one step, whatever the window"},
     last_resort(kPortable),
 };
 
 constexpr PoolRule kLp[] = {
-    {kGatherPowers, repays_workspace, "each power is taken once, and then averaged"},
+    {kGatherPowers, always, "each power is taken once, in a tile, and then averaged"},
+    last_resort(kPortable),
+};
+
+constexpr PoolRule kLpPasses[] = {kTiles, kStaged, last_resort(kPortable)};
+
+constexpr PoolRule kFractionalForward[] = {
+    {kGatherDrawnWindows, always, "a channel places its windows once"},
     last_resort(kPortable),
 };
 
@@ -101,10 +134,14 @@ const Listing kListing = Listing("pool", "cpu")
                              .with("average backward", kAverageBackward)
                              .with("without workspace", kWithoutWorkspace)
                              .with("Lp", kLp)
+                             .with("fractional forward", kFractionalForward)
                              .with("unpool", kUnpool)
                              .tuned_by(tuning);
 
 }  // namespace
+
+const Kernel<Problem>& kernel_for_powers(const Problem& problem) { return choose(kLpPasses, problem).kernel; }
+
 }  // namespace millpond::pool::tuned
 
 namespace millpond::pool {
@@ -112,13 +149,14 @@ namespace millpond::pool {
 void run_on(OnCpu /*device*/, const Context& context, const Problem& problem) {
   using namespace tuned;
   const auto run = [&](const auto& rules) { choose_and_run(rules, context, problem); };
-  const bool is_usual = is_float(problem.dtype) && problem.params.placement != kFractional;
+  const bool has_floats = is_float(problem.dtype);
+  if (problem.operation == Operation::kMax && problem.params.placement == kFractional) return run(kFractionalForward);
   switch (problem.operation) {
     case Operation::kMax:
     case Operation::kAverage:
-      return !is_usual ? run(kOthers) : context.workspace ? run(kForward) : run(kWithoutWorkspace);
+      return !has_floats ? run(kOthers) : context.workspace ? run(kForward) : run(kWithoutWorkspace);
     case Operation::kAverageBackward:
-      return !is_usual ? run(kOthers) : context.workspace ? run(kAverageBackward) : run(kWithoutWorkspace);
+      return !has_floats ? run(kOthers) : context.workspace ? run(kAverageBackward) : run(kWithoutWorkspace);
     case Operation::kMaxBackward: return run(kMaxBackward);
     case Operation::kLp:
     case Operation::kLpBackward: return context.workspace ? run(kLp) : run(kOthers);

@@ -74,6 +74,7 @@ struct SlideTilesJob {
   Blocks blocks;
   Five most_read;
   Long tile_pixels;
+  bool has_few_channels;  // They are not padded to a vector, so that a pass across rows has its lanes along the rows.
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
@@ -81,6 +82,33 @@ struct SlideTilesJob {
 
 // A task is one output.
 struct SplitRunsJob {
+  Problem problem;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+// A task is one pixel of the output.
+struct SplitPixelsJob {
+  static constexpr Long kMostChannels = 15;
+  Problem problem;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+// A task is one part of a row of the output.
+struct GatherRowsJob {
+  Problem problem;
+  Range<Long> whole;  // The outputs of a row whose windows have no padding along it.
+  Long parts;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
+// A task is one channel. Its scratch memory is an int64 for each output of a row.
+struct GatherDrawnWindowsJob {
   Problem problem;
 
   template <cpu::Isa>
@@ -96,7 +124,7 @@ struct SelectDisjointJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-struct GatherRowsJob {
+struct GatherRowsBackwardJob {
   Problem problem;
   Blocks blocks;
   Long rows, pitch;  // Of a block's outputs in scratch memory.
@@ -106,26 +134,36 @@ struct GatherRowsJob {
 };
 
 struct PushWinnersJob {
+  static constexpr Long kMostListed = 1024;
   Problem problem;
-  Blocks blocks;  // Each is one stretch of a channel's flat indices.
-  Long width;     // Of the tile: 1 if it holds one channel at a time.
-  bool in_place;  // Whether the block itself can be the tile.
+  Blocks blocks;          // Each is one stretch of a channel's flat indices.
+  Long width;             // Of the tile: 1 if it holds one channel at a time.
+  bool in_place;          // Whether the block itself can be the tile.
+  bool has_small_planes;  // A block is whole, dense planes of no more than kMostListed outputs, which are listed once.
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
 };
 
 // plan_windows.cpp
-extern const Kernel<Problem> kGatherChannels, kGatherChannelsStaged, kGatherStrips, kSlideTiles, kSplitRuns;
+extern const Kernel<Problem> kGatherChannels, kGatherChannelsStaged, kGatherStrips, kSlideTiles, kGatherPowers;
+
+// plan_rows.cpp
+extern const Kernel<Problem> kSplitRuns, kSplitRunsMirrored, kSplitPixels, kGatherRows, kGatherDrawnWindows;
 // How many adjacent elements of a window split_runs can count on.
 Long shortest_run(const Problem& problem);
+// The average that gives the gradient of one with strides of 1 and a single divisor.
+Problem mirrored(Problem problem);
+
+// choose.cpp, for the passes of gather_powers.
+const Kernel<Problem>& kernel_for_powers(const Problem& problem);
 
 // plan_winners.cpp
-extern const Kernel<Problem> kSelectDisjoint, kGatherRows, kPushWinners;
+extern const Kernel<Problem> kSelectDisjoint, kGatherRowsBackward, kPushWinners;
 // How many adjacent outputs gather_rows can count on.
 Long shortest_phase(const Problem& problem);
 
 // Each in the file of its name.
-extern const Kernel<Problem> kGatherPowers, kPushIndices, kPortable;
+extern const Kernel<Problem> kPushIndices, kPortable;
 
 }  // namespace millpond::pool::tuned

@@ -1,7 +1,8 @@
-// How a pooling problem is cut into tasks for the CPU kernels that walk its windows.
+// How a pooling problem is cut into tasks for the CPU kernels whose lanes are channels.
 #include <optional>
 
 #include "pool/cpu/planning.h"
+#include "pool/powers.h"
 
 namespace millpond::pool::tuned {
 namespace {
@@ -34,9 +35,10 @@ Five written_shape(const Problem& problem) {
   return problem.writes_input_side() ? problem.input_shape() : problem.output_shape();
 }
 
-// Of the tiles of a staged block: what it reads, what it writes, and positions.
+// Of the tiles of a staged block: what it reads, what it writes, and positions or an extra tensor.
 Long staged_pixels(const Problem& problem, Five written, Five read) {
-  return pixels_of(read) + (problem.params.recorded == kNoPositions ? 1 : 2) * pixels_of(written);
+  return pixels_of(read) +
+         (problem.params.recorded == kNoPositions && problem.extra == nullptr ? 1 : 2) * pixels_of(written);
 }
 
 // Enough for every stage between what is read and what is written.
@@ -65,34 +67,41 @@ cpu::Isa isa_for_channels(const Problem& problem) {
 using TilePixels = Long (*)(const Problem&, Five, Five);
 
 template <class Job>
-void run_blocks(const Context& context, const Job& job, Long tile_pixels) {
+void run_blocks(const Context& context, cpu::Isa isa, const Job& job, Long tile_pixels) {
   const Problem& problem = job.problem;
   const Long bytes = table_bytes(problem, job.blocks.size, read_for(problem, job.blocks.size)) +
-                     tile_pixels * job.blocks.size.c * wide_bytes(problem.dtype) + 4 * cpu::kCacheLine;
-  cpu::run_job(context, isa_for_channels(problem), job, Problem::volume(job.blocks.counts()), rough_cycles(problem),
-               bytes);
+                     tile_pixels * job.blocks.size.c * wide_bytes(problem.dtype) + 8 * cpu::kCacheLine;
+  cpu::run_job(context, isa, job, Problem::volume(job.blocks.counts()), rough_cycles(problem), bytes);
 }
 
-// A group of vectors wide, or one if the windows are too large for that.
-std::optional<Five> tiled_block(const Problem& problem, TilePixels tile_pixels, Long usual_bytes) {
-  const Long cell = wide_bytes(problem.dtype);
-  const Long lanes = cpu::vector_bytes(isa_for_channels(problem)) / cell;
-  const Long window_bytes = pixels_of(read_for(problem, {1, 1, 1, 1, 1})) * lanes * cell;
+Long window_pixels(const Problem& problem) { return pixels_of(read_for(problem, {1, 1, 1, 1, 1})); }
+
+// A group of vectors, or one if the windows are too large for that.
+Long tile_width(const Problem& problem) {
+  const Long bytes = cpu::vector_bytes(isa_for_channels(problem));
+  const Long lanes = bytes / wide_bytes(problem.dtype);
+  const bool has_group = problem.params.channels >= cpu::kGroup * lanes &&
+                         2 * cpu::kGroup * window_pixels(problem) * bytes <= cpu::kTileBytes;
+  return has_group ? cpu::kGroup * lanes : lanes;
+}
+
+std::optional<Five> tiled_block(const Problem& problem, Long width, TilePixels tile_pixels, Long usual_bytes) {
+  const Long pixel = width * wide_bytes(problem.dtype);
+  const Long room = greater(usual_bytes, lesser(2 * window_pixels(problem) * pixel, kMostTileBytes));
   Five size = written_shape(problem);
-  size.c =
-      size.c >= cpu::kGroup * lanes && 2 * cpu::kGroup * window_bytes <= cpu::kTileBytes ? cpu::kGroup * lanes : lanes;
-  const Long room = greater(usual_bytes, lesser(2 * window_bytes, kMostTileBytes));
-  return block_that_fits(problem, size, [&](Five written, Five read) {
-    return tile_pixels(problem, written, read) * written.c * cell <= room;
-  });
+  size.c = width;
+  return block_that_fits(problem, size,
+                         [&](Five written, Five read) { return tile_pixels(problem, written, read) * pixel <= room; });
 }
 
 std::optional<Five> staged_block(const Problem& problem) {
-  return tiled_block(problem, staged_pixels, cpu::kTileBytes);
+  return tiled_block(problem, tile_width(problem), staged_pixels, cpu::kTileBytes);
 }
 
 std::optional<Five> separable_block(const Problem& problem) {
-  return tiled_block(problem, separable_pixels, 2 * cpu::kTileBytes);
+  const Params& p = problem.params;
+  const Long width = !has_few_channels(problem) ? tile_width(problem) : p.input.c == 1 ? p.channels : 1;
+  return tiled_block(problem, width, separable_pixels, 2 * cpu::kTileBytes);
 }
 
 Blocks direct_blocks(const Problem& problem) {
@@ -101,7 +110,7 @@ Blocks direct_blocks(const Problem& problem) {
   const cpu::Isa isa = isa_for_channels(problem);
   const Five shape = written_shape(problem);
   Blocks blocks{shape, shape, true};
-  Long room = clamped<Long>(kElementsPerTask / shape.c / pixels_of(read_for(problem, {1, 1, 1, 1, 1})), 1, kMostPixels);
+  Long room = clamped<Long>(kElementsPerTask / shape.c / window_pixels(problem), 1, kMostPixels);
   for (const auto side : {&Five::x, &Five::y, &Five::z}) {
     blocks.size.*side = side == &Five::x && shape.n * shape.z * shape.y >= cpu::kEnoughTasks
                             ? lesser(shape.x, kMostPixels)
@@ -118,20 +127,14 @@ Blocks direct_blocks(const Problem& problem) {
 
 bool direct_applies(const Problem& problem) {
   const Params& p = problem.params;
-  if (problem.operation == Operation::kMaxBackward) {
-    const Five shape = problem.output_shape();
-    for (const auto side : kSides) {
-      if (shape.*side > 1 && p.positions.*side != p.output.*side) return false;
-    }
-    if (p.positions.c != 1) return false;
-  }
+  if (problem.operation == Operation::kMaxBackward && p.positions.c != 1) return false;
   return (problem.writes_input_side() ? p.output : p.input).c == 1 && lanes_can_serve(problem) &&
-         p.channels * wide_bytes(problem.dtype) >= cpu::vector_bytes(cpu::Isa::kBaseline);
+         !has_few_channels(problem);
 }
 
 void run_direct(const Context& context, const Problem& problem) {
   const Blocks blocks = direct_blocks(problem);
-  run_blocks(context,
+  run_blocks(context, isa_for_channels(problem),
              GatherChannelsJob{problem, blocks, read_for(problem, blocks.size), false, reads_little_twice(problem)}, 0);
 }
 
@@ -142,7 +145,7 @@ bool strips_applies(const Problem& problem) {
 void run_strips(const Context& context, const Problem& problem) {
   // A strip has few enough taps for the hardware to follow each, but is long enough for hints to come in time.
   const auto longest = static_cast<int>(clamped<Long>(4096 / pixel_bytes(problem), 8, 64));
-  run_blocks(context, GatherStripsJob{problem, direct_blocks(problem), longest}, 2);
+  run_blocks(context, isa_for_channels(problem), GatherStripsJob{problem, direct_blocks(problem), longest}, 2);
 }
 
 bool staged_applies(const Problem& given) {
@@ -154,7 +157,8 @@ void run_staged(const Context& context, const Problem& given) {
   const Problem problem = with_images_as_channels(given);
   const Five size = staged_block(problem).value_or(Five{});
   const Five read = read_for(problem, size);
-  run_blocks(context, GatherChannelsJob{problem, {written_shape(problem), size, false}, read, true, false},
+  run_blocks(context, isa_for_channels(problem),
+             GatherChannelsJob{problem, {written_shape(problem), size, false}, read, true, false},
              staged_pixels(problem, size, read));
 }
 
@@ -169,46 +173,29 @@ void run_tiles(const Context& context, const Problem& given) {
   const Five size = separable_block(problem).value_or(Five{});
   const Five read = read_for(problem, size);
   const Blocks blocks{written_shape(problem), size, problem.params.input.c == 1};
-  run_blocks(context, SlideTilesJob{problem, blocks, read, largest_stage(size, read)},
+  const bool has_few = has_few_channels(problem);
+  run_blocks(context, has_few ? cpu::best_isa() : isa_for_channels(problem),
+             SlideTilesJob{problem, blocks, read, largest_stage(size, read), has_few},
              separable_pixels(problem, size, read));
 }
 
-bool runs_applies(const Problem& problem) {
-  const Params& p = problem.params;
-  if (problem.outputs() == 0 || !every_window_has_input(p)) return false;
-  for (const auto member : kAxes) {
-    const Axis<Long> axis = p.*member;
-    const bool covers_once = p.placement == kSliding && axis.dilation == 1 && axis.stride == axis.taps &&
-                             axis.outputs * axis.taps >= axis.before + axis.length;
-    if (problem.writes_input_side() && !covers_once) return false;
-  }
-  return shortest_run(problem) * wide_bytes(problem.dtype) >= cpu::vector_bytes(cpu::Isa::kBaseline);
+bool powers_applies(const Problem& problem) {
+  const auto has_tiles = [](const Problem& pass) { return &kernel_for_powers(pass) != &kPortable; };
+  if (problem.operation == Operation::kLp) return has_tiles(problem);
+  return has_tiles(finding_factors(problem)) && has_tiles(sharing_factors(problem));
 }
 
-void run_runs(const Context& context, const Problem& problem) {
-  const cpu::Isa isa = cpu::isa_within(shortest_run(problem) * wide_bytes(problem.dtype));
-  cpu::run_job(context, isa, SplitRunsJob{problem}, problem.outputs(), rough_cycles(problem));
+void run_powers(const Context& context, const Problem& problem) {
+  if (problem.operation == Operation::kLp) return kernel_for_powers(problem).run(context, problem);
+  run_both_passes(context, problem, kernel_for_powers);
 }
 
 }  // namespace
-
-Long shortest_run(const Problem& problem) {
-  const Params& p = problem.params;
-  Long run = 1;
-  for (int number = 2; number >= 0; --number) {
-    const Axis<Long> axis = p.*kAxes[number];
-    if (axis.length > 1 && (p.input.*kSides[number] != run || axis.dilation != 1)) break;
-    const Long taps = shortest_window(p.placement, axis);
-    run *= taps;
-    if (taps < axis.length) break;
-  }
-  return run;
-}
 
 const Kernel<Problem> kGatherChannels = {"gather_channels", direct_applies, run_direct};
 const Kernel<Problem> kGatherChannelsStaged = {"gather_channels_staged", staged_applies, run_staged};
 const Kernel<Problem> kGatherStrips = {"gather_strips", strips_applies, run_strips};
 const Kernel<Problem> kSlideTiles = {"slide_tiles", tiles_applies, run_tiles};
-const Kernel<Problem> kSplitRuns = {"split_runs", runs_applies, run_runs};
+const Kernel<Problem> kGatherPowers = {"gather_powers", powers_applies, run_powers};
 
 }  // namespace millpond::pool::tuned

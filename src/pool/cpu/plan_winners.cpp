@@ -61,7 +61,7 @@ bool prefers_whole_pixels(const Problem& problem) {
 }
 
 // Margins stand for the windows that would lie before the first and after the last.
-GatherRowsJob rows_job(const Problem& problem, Long slices, Long rows) {
+GatherRowsBackwardJob rows_job(const Problem& problem, Long slices, Long rows) {
   const Axis<Long> x = problem.params.x;
   const Five size = {1, 1, slices, rows, x.length};
   const Five read = read_for(problem, size);
@@ -69,7 +69,7 @@ GatherRowsJob rows_job(const Problem& problem, Long slices, Long rows) {
   return {problem, {problem.input_shape(), size, false}, read.z * read.y, pitch};
 }
 
-Long scratch_bytes(const GatherRowsJob& job) {
+Long scratch_bytes(const GatherRowsBackwardJob& job) {
   return 2 * cpu::whole_lines(job.rows * job.pitch * wide_bytes(job.problem.dtype));
 }
 
@@ -104,7 +104,7 @@ void run_rows(const Context& context, const Problem& problem) {
   const Five shape = problem.input_shape();
   const Long rows = greater<Long>(kInputsPerTask / greater(shape.x, problem.params.x.outputs), 1);
   const Long slices = lesser(shape.z, rows >= 16 ? greater<Long>(rows / shape.y, 4) : 1);
-  GatherRowsJob job = rows_job(problem, slices, lesser(shape.y, greater<Long>(rows / slices, 1)));
+  GatherRowsBackwardJob job = rows_job(problem, slices, lesser(shape.y, greater<Long>(rows / slices, 1)));
   job.blocks.size.c = clamped<Long>(kInputsPerTask / pixels_of(shape), 1, shape.c);
   cpu::run_job(context, cpu::isa_within(shortest_phase(problem) * wide_bytes(problem.dtype)), job,
                Problem::volume(job.blocks.counts()), rough_cycles(problem), scratch_bytes(job));
@@ -135,9 +135,15 @@ void run_winners(const Context& context, const Problem& given) {
   Blocks blocks{shape, block_within(shape, room), !is_planar};
   if (!is_planar) blocks.size.c = width;
   const double cycles = 0.25 * static_cast<double>(problem.inputs()) + 3 * static_cast<double>(problem.outputs());
+  const Five outputs = problem.output_shape();
+  const auto is_flat = [&](Five sides, Five strides) { return strides.x == 1 && has_flat_planes(sides, strides); };
+  const bool has_small_planes = is_planar && pixels_of(blocks.size) == pixels_of(shape) &&
+                                pixels_of(outputs) <= PushWinnersJob::kMostListed && is_dense(shape, p.input, false) &&
+                                is_flat(outputs, p.output) && is_flat(outputs, p.positions);
+  const Long tile_lanes = has_small_planes ? blocks.size.c : width;
   cpu::run_job(context, is_planar ? cpu::best_isa() : cpu::isa_within(width * cell),
-               PushWinnersJob{problem, blocks, width, in_place}, Problem::volume(blocks.counts()), cycles,
-               in_place ? 0 : pixels_of(blocks.size) * width * cell);
+               PushWinnersJob{problem, blocks, width, in_place, has_small_planes}, Problem::volume(blocks.counts()),
+               cycles, in_place ? 0 : pixels_of(blocks.size) * tile_lanes * cell);
 }
 
 }  // namespace
@@ -148,7 +154,7 @@ Long shortest_phase(const Problem& problem) {
 }
 
 const Kernel<Problem> kSelectDisjoint = {"select_disjoint", disjoint_applies, run_disjoint};
-const Kernel<Problem> kGatherRows = {"gather_rows", rows_applies, run_rows};
+const Kernel<Problem> kGatherRowsBackward = {"gather_rows", rows_applies, run_rows};
 const Kernel<Problem> kPushWinners = {"push_winners", winners_applies, run_winners};
 
 }  // namespace millpond::pool::tuned

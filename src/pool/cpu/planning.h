@@ -37,13 +37,24 @@ inline double rough_cycles(const Problem& problem) {
 inline Problem with_images_as_channels(const Problem& problem) {
   Problem merged = problem;
   Params& p = merged.params;
-  for (Five* strides : {&p.input, &p.output, &p.positions}) {
+  for (Five* strides : {&p.input, &p.output, &p.positions, &p.extra}) {
     if (p.channels == 1) strides->c = strides->n;
     if (strides->n != strides->c * p.channels) return problem;
   }
   p.channels *= p.batch;
   p.batch = 1;
   return merged;
+}
+
+// Whether each channel's elements are evenly spaced, by `strides.x`.
+inline bool has_flat_planes(Five shape, Five strides) {
+  return (shape.y == 1 || strides.y == shape.x * strides.x) &&
+         (shape.z == 1 || strides.z == shape.y * shape.x * strides.x);
+}
+
+// Too few for the shortest vector.
+inline bool has_few_channels(const Problem& problem) {
+  return problem.params.channels * wide_bytes(problem.dtype) < cpu::vector_bytes(cpu::Isa::kBaseline);
 }
 
 inline Five read_for(const Problem& problem, Five size) {

@@ -11,6 +11,8 @@
 namespace millpond::pool::tuned {
 namespace {
 
+constexpr Long kGrain = 1 << 14;
+
 // From one flat index of the unpooled tensor to the next, if that is always the same.
 std::optional<Long> pixel_stride(const Params& p) {
   const Dims strides{p.input.z, p.input.y, p.input.x};
@@ -18,14 +20,18 @@ std::optional<Long> pixel_stride(const Params& p) {
   return walk.rank > 1 ? std::nullopt : std::optional(walk.from[0]);
 }
 
+Long channels_per_task(const Params& p) {
+  constexpr Long kLeastAdjacent = 16;
+  return p.channels_last != 0
+             ? greater(ceil_div(p.channels, ceil_div<Long>(cpu::most_threads(), p.batch)), kLeastAdjacent)
+             : 1;
+}
+
 // Calls `visit(first, channels)` for each task.
 template <class Visit>
 void for_each_task(const Context& context, const Problem& problem, Visit visit) {
-  constexpr Long kGrain = 1 << 14;
-  constexpr Long kLeastAdjacent = 16;
   const Params& p = problem.params;
-  const Long cuts = ceil_div<Long>(cpu::most_threads(), p.batch);
-  const Long width = p.channels_last != 0 ? greater(ceil_div(p.channels, cuts), kLeastAdjacent) : 1;
+  const Long width = channels_per_task(p);
   const Long groups = ceil_div(p.channels, width);
   cpu::parallel_for(context, p.batch * groups, ceil_div(kGrain, width * input_plane(&p)), [&](Long begin, Long end) {
     for (Long task = begin; task < end; ++task) {
@@ -55,16 +61,24 @@ void for_each_pooled(const Problem& problem, Five at, Long channels, Visit visit
 }
 
 void refuse_bad_indices(const Context& context, const Problem& problem) {
-  const auto plane = static_cast<unsigned long>(input_plane(&problem.params));
-  std::atomic<bool> all_are_good{true};
-  for_each_task(context, problem, [&](Five first, Long channels) {
-    bool are_good = true;
-    for_each_pooled(problem, first, channels, [&](Long /*c*/, Long /*at*/, Long index) {
-      are_good &= static_cast<unsigned long>(index) < plane;
+  const Params& p = problem.params;
+  const auto highest = static_cast<unsigned long>(input_plane(&p) - 1);
+  const auto signs_of = [highest](unsigned long index) { return index | (highest - index); };
+  std::atomic<unsigned long> all_signs{0};
+  if (is_dense(problem.output_shape(), p.positions, false) || is_dense(problem.output_shape(), p.positions, true)) {
+    cpu::parallel_for(context, problem.outputs(), 4 * kGrain, [&, indices = problem.indices()](Long begin, Long end) {
+      unsigned long signs = 0;
+      for (Long at = begin; at < end; ++at) signs |= signs_of(indices[at]);
+      all_signs |= signs;
     });
-    if (!are_good) all_are_good = false;
-  });
-  if (all_are_good) return;
+  } else {
+    for_each_task(context, problem, [&](Five first, Long channels) {
+      unsigned long signs = 0;
+      for_each_pooled(problem, first, channels, [&](Long /*c*/, Long /*at*/, Long index) { signs |= signs_of(index); });
+      all_signs |= signs;
+    });
+  }
+  if (static_cast<Long>(all_signs) >= 0) return;
   cpu::Launcher launcher(context);
   Long number = 0;
   while (unpool_target(problem.indices(), launcher.faults(), &problem.params, number) >= 0) ++number;
@@ -78,6 +92,11 @@ void run_as(const Context& context, const Problem& problem) {
   const Long plane = input_plane(&p), pixel = pixel_stride(p).value_or(0), channel = p.input.c;
   const T* source = static_cast<const T*>(problem.source);
   T* result = static_cast<T*>(problem.result);
+  // Tasks that share an image's pixels would each clear it in pieces.
+  const bool is_cleared = problem.operation == Operation::kUnpool && channels_per_task(p) < p.channels &&
+                          is_dense(problem.input_shape(), p.input, true);
+  cpu::parallel_for(context, is_cleared ? problem.inputs() : 0, 4 * kGrain,
+                    [=](Long begin, Long end) { std::fill(result + begin, result + end, T{0}); });
   for_each_task(context, problem, [=, &problem](Five first, Long channels) {
     const Long origin = offset_of(first, problem.params.input);
     if (problem.operation == Operation::kMaxSelect) {
@@ -87,7 +106,7 @@ void run_as(const Context& context, const Problem& problem) {
     }
     if (pixel == channels && (channels == 1 || channel == 1)) {
       std::fill_n(result + origin, plane * channels, T{0});
-    } else {
+    } else if (!is_cleared) {
       for (Long index = 0; index < plane; ++index) {
         for (Long c = 0; c < channels; ++c) result[origin + c * channel + index * pixel] = 0;
       }

@@ -8,8 +8,8 @@ namespace millpond::roi::tuned {
 struct Tuning {
   double least_channels_to_stage = 3;
   // Of each element of the map, whose pixels are adjacent or not.
-  double least_reads_to_stage_rows = 0.5;
-  double least_reads_to_stage = 1;
+  double least_reads_to_stage_rows = 0.25;
+  double least_reads_to_stage = 0.5;
   double least_sensitive_channels_for_lists = 3;
 };
 

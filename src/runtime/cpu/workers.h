@@ -5,7 +5,8 @@
 //
 //   template <cpu::Isa> void run(Range<Long> tasks, char* scratch) const;
 //
-// Threads take tasks as they come free, so a task's result may not depend on any other's.
+// A thread starts on an even share of the tasks, as PyTorch's loops do, and so finds in its own cache what the operator
+// before left there. It then helps the others, so a task's result may not depend on any other's.
 #pragma once
 
 #include <atomic>
@@ -39,20 +40,34 @@ class Workers {
 
   template <class Job>
   void run(const Context& context, Isa isa, const Job& job, Long tasks) const {
-    constexpr Long kBatchesPerWorker = 16;
-    const Long batch = count_ > 1 ? ceil_div(tasks, count_ * kBatchesPerWorker) : tasks;
-    std::atomic<Long> next{0};
+    constexpr Long kBatchesPerShare = 8;
+    const Long count = clamped<Long>(lesser(count_, tasks), 1, kMostShares);
+    const Long batch = count > 1 ? ceil_div(tasks, count * kBatchesPerShare) : tasks;
+    Share shares[kMostShares];
+    for (Long at = 0; at < count; ++at) shares[at].cover(tasks * at / count, tasks * (at + 1) / count);
     parallel_for(context, lesser(count_, tasks), 1, [&](Long worker, Long /*end*/) {
       alignas(kCacheLine) char on_stack[kStackBytes];
       const auto to_line = static_cast<Long>(-reinterpret_cast<std::uintptr_t>(memory_) % kCacheLine);
       char* scratch = memory_ != nullptr ? memory_ + to_line + worker * scratch_bytes_ : on_stack;
-      for (Long first = next.fetch_add(batch); first < tasks; first = next.fetch_add(batch)) {
-        with_isa(isa, [&](auto chosen) { job.template run<chosen()>({first, lesser(first + batch, tasks)}, scratch); });
+      for (Long turn = 0; turn < count; ++turn) {
+        Share& share = shares[(worker + turn) % count];
+        for (Long first = share.next.fetch_add(batch); first < share.end; first = share.next.fetch_add(batch))
+          with_isa(isa, [&](auto chosen) {
+            job.template run<chosen()>({first, lesser(first + batch, share.end)}, scratch);
+          });
       }
     });
   }
 
  private:
+  static constexpr Long kMostShares = 64;
+  struct alignas(kCacheLine) Share {
+    std::atomic<Long> next;
+    Long end;
+
+    void cover(Long begin, Long past) { next.store(begin, std::memory_order_relaxed), end = past; }
+  };
+
   // A small call then needs no workspace, which would take longer to allocate than the call to run.
   static constexpr Long kStackBytes = 32 << 10;
   Long count_, scratch_bytes_;

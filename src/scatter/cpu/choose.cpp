@@ -14,7 +14,19 @@ bool fills_its_targets(const Problem& problem) {
   return is_narrow && (p.slots <= tuning.most_slots_per_entry * p.entries || table_needs_no_memory(problem));
 }
 
+// Out of place, wide rows are better written once than copied and then added to. Narrow ones that may be summed in
+// the output itself need no sort.
+bool has_short_groups(const Problem& problem) {
+  const Params& p = problem.params;
+  if (p.entries > tuning.most_load_of_short_groups * p.slots) return false;
+  if (p.inner <= tuning.most_width_for_a_table) return !fills_its_targets(problem);
+  if (!rows_are_adjacent(problem)) return true;
+  return p.options.reduce == kSum && (p.in_place != 0 || p.inner <= tuning.most_width_to_copy_first ||
+                                      p.entries <= tuning.most_load_to_copy_first * p.slots);
+}
+
 constexpr Rule<Problem> kReduce[] = {
+    {kSortShortGroups, has_short_groups, "most targets get one term or none"},
     {kPushTable, fills_its_targets, "narrow rows do not repay a sort"},
     {kSortGroups, always, "each row is read once, in vectors"},
     last_resort(kPortable),

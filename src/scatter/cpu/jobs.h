@@ -11,6 +11,14 @@ namespace millpond::scatter::tuned {
 // Keys are read this many at a time.
 inline constexpr Long kKeyBlock = 512;
 
+struct Cut {
+  Long length, parts;
+
+  [[nodiscard]] MP_FN Range<Long> part(Long number) const {
+    return {length * number / parts, length * (number + 1) / parts};
+  }
+};
+
 // Fills a sort's keys and numbers. A task is a block of entries.
 struct SortKeysJob {
   const Problem* problem;
@@ -36,9 +44,21 @@ struct SortGroupsJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
+// A task is one part of each cut. Rows and columns are the two axes of the lanes.
+struct SortShortGroupsJob {
+  const Problem* problem;
+  const unsigned* keys;
+  const unsigned* order;
+  Cut rows, columns, entries;
+
+  template <cpu::Isa>
+  void run(Range<Long> tasks, char* scratch) const;
+};
+
 // What a table keeps of each target.
 enum class Cell {
   kOutput,      // Nothing: the sum is made in the output itself.
+  kShortSum,    // A sum of 16-bit floats, in 32 bits.
   kSum,         // A sum, in 64 bits.
   kCountedSum,  // That and its number of terms.
   kExtreme,     // A value and its ties.
@@ -47,13 +67,6 @@ enum class Cell {
 struct PushTableJob {
   // Entries are [before, along, after], where `along` is the index's own axis. Those that differ in `before`, `after`
   // or `outer` never share a target; each part of `along` has a copy of the table.
-  struct Cut {
-    Long length, parts;
-
-    [[nodiscard]] MP_FN Range<Long> part(Long number) const {
-      return {length * number / parts, length * (number + 1) / parts};
-    }
-  };
   enum class Phase { kClear, kAdd, kConclude };
 
   const Problem* problem;
@@ -61,7 +74,8 @@ struct PushTableJob {
   Cut before, along, after;
   void* tables;
   cpu::FaultLog* faults;
-  Phase phase;  // A task of the first and the last is a block of targets.
+  Long own_cells;  // If each place along `before` has this many to itself, it clears them, and not the first phase.
+  Phase phase;     // A task of the first and the last is a block of targets.
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
@@ -79,7 +93,7 @@ struct SelectRowsJob {
 };
 
 // plan.cpp
-extern const Kernel<Problem> kSortKeys, kSortGroups, kPushTable, kSelectRows;
+extern const Kernel<Problem> kSortKeys, kSortGroups, kSortShortGroups, kPushTable, kSelectRows;
 bool table_needs_no_memory(const Problem& problem);
 bool rows_are_adjacent(const Problem& problem);
 

@@ -48,19 +48,41 @@ void run_groups(const Context& context, const Problem& problem, SortGroupsJob jo
   cpu::Workers(cycles).run(context, isa_for_rows(problem), job, p.outer * job.stretches);
 }
 
+// For the kernels that then add to the output where it lies.
+void copy_self(const Context& context, const Problem& problem) {
+  const Params& p = problem.params;
+  if (p.in_place != 0) return;
+  const Dims shape{p.outer, p.slots, p.inner};
+  const ConstTensorView self{problem.data[kSelf], problem.dtype, shape, {p.self.outer, p.self.row, p.self.inner}};
+  if (extent_of(self) == target_count(&p) &&
+      same_view(self, {self.data, self.dtype, shape, {p.out.outer, p.out.row, p.out.inner}})) {
+    constexpr Long kGrain = 128 << 10;
+    return cpu::parallel_for(context, target_count(&p) * static_cast<Long>(size_of(problem.dtype)), kGrain,
+                             [&](Long begin, Long end) {
+                               std::copy(problem.input<char>(kSelf) + begin, problem.input<char>(kSelf) + end,
+                                         problem.written<char>() + begin);
+                             });
+  }
+  SortGroupsJob copy{&problem, p, nullptr, nullptr, nullptr, 1, 1, false};
+  copy.params.entries = 0;
+  run_groups(context, problem, copy);
+}
+
 Cell cell_for(const Problem& problem) {
   const Params& p = problem.params;
   if (shares_ties(p.options.reduce)) return Cell::kExtreme;
   if (p.options.reduce == kMean || p.options.include_self == 0) return Cell::kCountedSum;
-  // Where most targets get one term or none, a table would cost more than the sum. 16 bits must round only once.
-  const bool is_sparse =
-      p.slots > p.entries && problem.dtype == wide_dtype(problem.dtype) && p.out.row == p.inner * p.out.inner;
-  return is_sparse && p.entries <= 1 << 21 ? Cell::kOutput : Cell::kSum;
+  // Where most targets get a term or two, a table would cost more than the sum. 16 bits must round only once.
+  constexpr Long kMostTerms = 1 << 21;
+  if (p.options.dim_length > kMostTerms) return Cell::kSum;
+  if (is_float(problem.dtype) && size_of(problem.dtype) == 2 && p.entries <= 8 * p.slots) return Cell::kShortSum;
+  const bool has_sums = problem.dtype == wide_dtype(problem.dtype) && p.out.row == p.inner * p.out.inner;
+  return has_sums && p.slots * (wide_bytes(problem.dtype) / 4) >= p.entries ? Cell::kOutput : Cell::kSum;
 }
 
 Long bytes_of(Cell cell, DType dtype) {
   if (cell == Cell::kExtreme) return 2 * wide_bytes(dtype);
-  return cell == Cell::kOutput ? 0 : cell == Cell::kSum ? 8 : 16;
+  return cell == Cell::kOutput ? 0 : cell == Cell::kShortSum ? 4 : cell == Cell::kSum ? 8 : 16;
 }
 
 void run_plan(const Context& context, const Problem& problem) {
@@ -94,13 +116,51 @@ void run_sorted(const Context& context, const Problem& given) {
           .run(context, isa_for_rows(problem), job, p.outer * chunks);
     }
     p.level = 0;
+    // One long copy is faster than one for each short gap between the groups.
+    if (p.slots >= 2 * p.entries && row_cell_bytes(problem) <= 256) copy_self(context, problem), p.in_place = 1;
     run_groups(context, problem, job);
+  });
+}
+
+bool short_groups_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  const int reduce = p.options.reduce;
+  return is_float(problem.dtype) && (shares_ties(reduce) || (reduce == kSum && p.options.include_self != 0)) &&
+         p.has_record == 0 && p.has_plan == 0 && p.entries > 0;
+}
+
+void run_short_groups(const Context& context, const Problem& given) {
+  constexpr Long kMembersPerTask = 1 << 13;
+  cpu::Launcher launcher(context);
+  SortJob sort;
+  const auto carve = [&](Carver& carver) {
+    sort = carve_sort<cpu::Launcher>(carver, given.params.entries, given.params.slots);
+  };
+  run_with_stand_ins(launcher, given, carve, [&](const Problem& problem) {
+    const Params& p = problem.params;
+    sort_entries(launcher, problem, sort);
+    copy_self(context, problem);
+    const auto cut = [](Long length, Long members_of_each) {
+      return Cut{length, ceil_div(length, ceil_div(kMembersPerTask, members_of_each))};
+    };
+    // Rows that interleave in memory stay in one task.
+    const bool interleave = p.out.row < p.out.inner;
+    const SortShortGroupsJob job{&problem,
+                                 sort.sorted_keys,
+                                 sort.order,
+                                 cut(p.outer, p.entries * p.inner),
+                                 cut(p.inner, interleave ? lesser<Long>(p.entries, 16) : 1),
+                                 interleave ? Cut{p.entries, 1} : cut(p.entries, p.inner + 4)};
+    const double cycles = static_cast<double>(p.entries * p.outer) *
+                          (10 + static_cast<double>(p.inner) / (rows_are_adjacent(problem) ? 2.0 : 0.5));
+    cpu::Workers(cycles).run(context, isa_for_rows(problem), job,
+                             job.rows.parts * job.columns.parts * job.entries.parts);
   });
 }
 
 bool table_applies(const Problem& problem) {
   const Params& p = problem.params;
-  return p.has_plan == 0 && p.entries > 0 && p.slots > 0 &&
+  return p.has_plan == 0 && p.outer_walk.rank == 0 && p.entries > 0 && p.slots > 0 &&
          (is_additive(p.options.reduce) || shares_ties(p.options.reduce));
 }
 
@@ -120,6 +180,7 @@ void run_table(const Context& context, const Problem& given) {
                    {p.options.entry_step, 1},
                    nullptr,
                    nullptr,
+                   0,
                    PushTableJob::Phase::kClear};
   const Long apart = p.outer * job.before.length * greater<Long>(job.after.length / kLeastColumns, 1);
   const Long repaid =
@@ -129,6 +190,11 @@ void run_table(const Context& context, const Problem& given) {
   const Long wanted = ceil_div(cpu::threads_for(cycles), p.outer * job.along.parts);
   job.before.parts = lesser(job.before.length, 8 * wanted);
   job.after.parts = clamped<Long>(job.after.length / kLeastColumns, 1, ceil_div(wanted, job.before.parts));
+
+  const bool has_batches =
+      p.outer * job.along.parts * job.after.length == 1 && job.before.length * p.keying.limit == p.slots;
+  if (has_batches && job.cell != Cell::kOutput && p.options.dim_length >= kKeyBlock)
+    job.own_cells = p.keying.limit * p.inner;
 
   cpu::Launcher launcher(context);
   const Long targets = target_count(&p);
@@ -145,10 +211,8 @@ void run_table(const Context& context, const Problem& given) {
     const auto cells = static_cast<double>(job.along.parts * targets);
     if (job.cell == Cell::kOutput) {
       fill_keys(launcher, problem, nullptr, nullptr);
-      SortGroupsJob copy{&problem, p, nullptr, nullptr, nullptr, 1, 1, false};
-      copy.params.entries = 0;
-      run_groups(context, problem, copy);
-    } else {
+      copy_self(context, problem);
+    } else if (job.own_cells == 0) {
       run_phase(PushTableJob::Phase::kClear, cells, ceil_div(job.along.parts * targets, kKeyBlock));
     }
     run_phase(PushTableJob::Phase::kAdd, cycles, p.outer * job.before.parts * job.along.parts * job.after.parts);
@@ -181,6 +245,7 @@ bool table_needs_no_memory(const Problem& problem) { return cell_for(problem) ==
 
 const Kernel<Problem> kSortKeys = {"sort_keys", always, run_plan};
 const Kernel<Problem> kSortGroups = {"sort_groups", sorted_applies, run_sorted};
+const Kernel<Problem> kSortShortGroups = {"sort_short_groups", short_groups_applies, run_short_groups};
 const Kernel<Problem> kPushTable = {"push_table", table_applies, run_table};
 const Kernel<Problem> kSelectRows = {"select_rows", has_vector_kernels, run_rows};
 

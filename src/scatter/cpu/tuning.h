@@ -6,6 +6,10 @@
 namespace millpond::scatter::tuned {
 
 struct Tuning {
+  // Load is the number of entries for one slot.
+  double most_load_of_short_groups = 1;
+  double most_load_to_copy_first = 0.5;
+  double most_width_to_copy_first = 64;
   double most_width_for_a_table = 7;
   double most_slots_per_entry = 2;
   double least_lanes_to_transpose = 64;

@@ -15,7 +15,7 @@ using namespace simd;
 
 enum class Kind { kMax, kTrackedMax, kAverage, kShares, kWinnings };
 
-// A block's tensors, or their tiles. Positions that are read have the strides of the source.
+// A block's tensors, or their tiles.
 template <class T>
 struct Buffers {
   const T* source;
@@ -111,12 +111,14 @@ MP_FN void repeat_pixel(const T* twin, T* result, Long channels, bool writes_ahe
 
 // `own` is the pixel's number, from which a window's origin leaves its place there.
 template <int U, class T, int N = kLanes<Wide<T>>>
-MP_FN void add_winnings(const Pixel<T>& pixel, Long lane, const Byte* places, int own, Vec<Wide<T>, N> (&sums)[U]) {
+MP_FN void add_winnings(const Pixel<T>& pixel, Long lane, const Byte* places, Five strides, int own,
+                        Vec<Wide<T>, N> (&sums)[U]) {
   const int* across = pixel.tables.x.origins + pixel.x.first;
   pixel.for_each_row(lane, [&](const T* taps, int k, int j) MP_INLINED {
     const int row = own - pixel.tables.z.origins[pixel.z.first + k] - pixel.tables.y.origins[pixel.y.first + j];
-    const Byte* winners = places + (taps - pixel.first);
-    for (int i = 0; i < pixel.x.count; ++i, taps += pixel.tables.x.step, winners += pixel.tables.x.step) {
+    const Byte* winners =
+        places + offset_of({0, 0, pixel.z.first + k, pixel.y.first + j, pixel.x.first}, strides) + lane;
+    for (int i = 0; i < pixel.x.count; ++i, taps += pixel.tables.x.step, winners += strides.x) {
       for (int u = 0; u < U; ++u) {
         const auto is_ours = load_bytes<Rank<T>, N>(winners + u * N) == static_cast<Rank<T>>(row - across[i]);
         sums[u] = is_ours ? sums[u] + load<N>(taps + u * N) : sums[u];
@@ -164,7 +166,8 @@ __attribute__((noinline)) void pool_pixels(const Params& p, const Tables<Wide<T>
           Vec<Rank<T>, N> winners[U];
           if constexpr (kKind == Kind::kWinnings) {
             const int own = z * tables.z.number_step + y * tables.y.number_step + x;
-            add_winnings<U>(pixel, lane, static_cast<const Byte*>(buffers.positions) + offset, own, values);
+            add_winnings<U>(pixel, lane, static_cast<const Byte*>(buffers.positions), buffers.position_strides, own,
+                            values);
           } else if constexpr (kKind == Kind::kShares) {
             add_shares<U>(pixel, lane, scale, values);
           } else if constexpr (kKind == Kind::kAverage) {
@@ -189,7 +192,9 @@ void pool_block(const Problem& problem, const Tables<Wide<T>>& tables, Five size
   const Params& p = problem.params;
   switch (problem.operation) {
     case Operation::kMaxBackward: return pool_pixels<Kind::kWinnings>(p, tables, size, buffers);
+    case Operation::kLpBackward:
     case Operation::kAverageBackward: return pool_pixels<Kind::kShares>(p, tables, size, buffers);
+    case Operation::kLp:
     case Operation::kAverage: return pool_pixels<Kind::kAverage>(p, tables, size, buffers);
     default:
       if (p.recorded == kNoPositions) return pool_pixels<Kind::kMax>(p, tables, size, buffers);
@@ -224,7 +229,7 @@ void pool_through_tiles(const GatherChannelsJob& job, const Tables<W>& tables, c
   pool_block<W>(problem, tables, size,
                 {source, results, strides, positions, sizeof(W) == 4 ? DType::kInt32 : DType::kInt64, strides, false,
                  false, is_narrow(problem)});
-  store_results(problem, at, results, positions, width);
+  store_results(problem, at, results, positions, reinterpret_cast<W*>(scratch), width);
 }
 
 template <class T>

@@ -1,9 +1,10 @@
-// The gradient of max pooling on planar tensors, for small windows, with vectors along the rows. Inputs that are a
-// stride apart, a phase, have the same place in adjacent windows, so they read adjacent gradients.
-// Owner:      a task owns a block of whole rows of the input gradient.
-// Repeatable: each lane takes its windows in row-major order.
-// Cost:       the block's outputs are copied into rows with margins; then one step per tap and vector of outputs.
+// Small windows on planar tensors, forward, with vectors along the rows. It needs no planes to fill its lanes.
+// Owner:      a task owns a part of a row of the output. Windows that reach into the padding of a row go one at a time.
+// Repeatable: each lane takes its window's taps in row-major order.
+// Cost:       one step per tap and vector, with a shuffle if the stride is 2.
 #include "pool/cpu/jobs.h"
+#include "pool/portable/max.h"
+#include "pool/portable/sums.h"
 #include "runtime/cpu/simd/shuffle.h"
 #include "runtime/cpu/simd/streams.h"
 
@@ -12,124 +13,102 @@ namespace {
 
 using namespace simd;
 
-// One channel's outputs near a block. Their margins have a place that no input has.
-template <class W>
-struct Outputs {
-  W* gradients;
-  Rank<W>* places;
-  Long pitch;
-  Neighbours near;
-
-  [[nodiscard]] MP_FN Long row_at(Long z, Long y) const {
-    return ((z - near.z.begin) * (near.y.end - near.y.begin) + y - near.y.begin) * pitch;
-  }
+// Of two vectors that overlap by one element, so that nothing is read past the last tap.
+template <int N>
+struct EverySecond {
+  static constexpr int source_of(int lane) { return 2 * lane + (2 * lane >= N ? 1 : 0); }
 };
 
-template <class T, class W = Wide<T>>
-MP_FN void copy_outputs(const Params& p, const T* gradients, const Byte* places, const Outputs<W>& outputs) {
-  constexpr int N = kLanes<W>;
-  for (Long z = outputs.near.z.begin; z < outputs.near.z.end; ++z) {
-    for (Long y = outputs.near.y.begin; y < outputs.near.y.end; ++y) {
-      const T* gradient = gradients + z * p.output.z + y * p.output.y;
-      const Byte* place = places + z * p.positions.z + y * p.positions.y;
-      const Long row = outputs.row_at(z, y);
-      for (Long next = 0; next < p.x.outputs; next += N) {
-        const Long x = lesser(next, p.x.outputs - N);
-        prefetch_after<N>(gradient + x);
-        store_bits(outputs.gradients + row + x, load<N>(gradient + x));
-        store_bits(outputs.places + row + x, load_bytes<Rank<W>, N>(place + x));
+template <int N, class T>
+MP_FN Vec<Wide<T>, N> load_taps(const T* first, Long stride) {
+  return stride == 1 ? load<N>(first) : shuffle<EverySecond<N>>(load<N>(first), load<N>(first + N - 1));
+}
+
+// Calls `visit(vector of taps, place, flat index of the first lane's)` in row-major order.
+template <int N, class T, class Visit>
+MP_FN void for_each_tap(const Params& p, const T* plane, const Windows& w, Visit visit) {
+  for (Long z = w.z.real.begin; z < w.z.real.end; ++z) {
+    for (Long y = w.y.real.begin; y < w.y.real.end; ++y) {
+      const Five first = tap_at(&p, Five{}, w, z, y, Long{0});
+      const T* row = plane + offset_of(first, p.input);
+      prefetch_after<2 * N>(row);
+      for (Long x = 0; x < p.x.taps; ++x) {
+        visit(load_taps<N>(row + x * p.x.dilation, p.x.stride), (z * p.y.taps + y) * p.x.taps + x,
+              flat_index(&p, first) + x * p.x.dilation);
       }
     }
   }
 }
 
-// A row of outputs whose windows hold a row of inputs, and the place there of that row's first tap.
-struct Source {
-  int offset, place;
-};
-
-// kTaps is that of `x`, or 0 to read it there.
-template <int kStride, int kTaps, class T, class W = Wide<T>>
-MP_FN void gather_row(const Axis<Long>& x, const Outputs<W>& outputs, const Source* sources, const Source* end,
-                      T* result) {
+// For the outputs of one row that are `whole`, which are at least a vector.
+template <class T, bool kIsMax, bool kTracks>
+void pool_row(const Problem& problem, const Params p, Five at, Range<Long> whole) {
+  using W = Wide<T>;
   constexpr int N = kLanes<W>;
-  const int taps = kTaps != 0 ? kTaps : static_cast<int>(x.taps);
-  for (Long next = 0; next < x.length; next += kStride * N) {
-    const Long first = lesser(next, x.length - kStride * N);
-    const Long padded = first + x.before;
-    Vec<W, N> sums[kStride] = {};
-    for (const Source* source = sources; source < end; ++source) {
-      for (int phase = 0; phase < kStride; ++phase) {
-        const Long nearest = source->offset + ((padded + kStride - 1 - phase) >> (kStride - 1));
-        for (int back = (taps + kStride - 1 - phase) / kStride - 1; back >= 0; --back) {
-          const auto is_ours = load_bits<Vec<Rank<W>, N>>(outputs.places + nearest - back) ==
-                               static_cast<Rank<W>>(source->place + phase + back * kStride);
-          sums[phase] = is_ours ? sums[phase] + load<N>(outputs.gradients + nearest - back) : sums[phase];
-        }
+  using Numbers = Vec<Rank<W>, N>;
+  const T* plane = static_cast<const T*>(problem.source) + offset_of({at.n, at.c, 0, 0, 0}, p.input);
+  T* results = static_cast<T*>(problem.result) + offset_of({at.n, at.c, at.z, at.y, 0}, p.output);
+  const Long positions = offset_of({at.n, at.c, at.z, at.y, 0}, p.positions);
+  Windows w = windows_at(&p, Five{at.n, at.c, at.z, at.y, whole.begin});
+  const W divisor = divisor_of<W>(p.divisor, w.z, w.y, w.x);
+  const Numbers spread = lane_numbers<Rank<W>, N>() * static_cast<Rank<W>>(p.recorded == kIndices ? p.x.stride : 0);
+  for (Long next = whole.begin; next < whole.end; next += N) {
+    const Long x = lesser(next, whole.end - N);
+    w.x.origin = x * p.x.stride - p.x.before;
+    Vec<W, N> total{};
+    Numbers winners{};
+    bool is_first = true;
+    for_each_tap<N>(p, plane, w, [&](Vec<W, N> taps, Long place, Long index) MP_INLINED {
+      if constexpr (kIsMax) {
+        const Numbers own = splat<N>(static_cast<Rank<W>>(p.recorded == kIndices ? index : place));
+        if (is_first) total = taps, winners = own, is_first = false;
+        const auto wins = (taps > total) | (taps != taps);  // NOLINT(misc-redundant-expression)
+        total = wins ? taps : total;
+        if (kTracks) winners = wins ? own : winners;
+      } else {
+        total += taps;
       }
-    }
-    prefetch_after<kStride * N>(result + first);
-    if constexpr (kStride == 1) {
-      store<N>(result + first, sums[0]);
-    } else {
-      const Vec<W, N> even = padded % 2 == 0 ? sums[0] : sums[1];
-      const Vec<W, N> odd = padded % 2 == 0 ? sums[1] : sums[0];
-      store<N>(result + first, interleave<0>(even, odd));
-      store<N>(result + first + N, interleave<1>(even, odd));
-    }
-  }
-}
-
-template <int kStride, int kTaps, class T, class W = Wide<T>>
-void gather_rows(const Params& given, const Outputs<W> outputs, Five first, Five size, T* result) {
-  const Axis<Long> depth = given.z;  // Copies, which no store can alias.
-  const Axis<Long> down = given.y;
-  const Axis<Long> across = given.x;
-  Source sources[kPlacesInByte];
-  for (Long z = first.z; z < first.z + size.z; ++z) {
-    const Range<Long> slices = outputs_near(kSliding, depth, z);
-    for (Long y = first.y; y < first.y + size.y; ++y) {
-      const Range<Long> rows = outputs_near(kSliding, down, y);
-      Source* end = sources;
-      for (Long k = slices.begin; k < slices.end; ++k) {
-        for (Long j = rows.begin; j < rows.end; ++j) {
-          const Long tap = (z + depth.before - k * depth.stride) * down.taps + y + down.before - j * down.stride;
-          *end++ = {static_cast<int>(outputs.row_at(k, j)), static_cast<int>(tap * across.taps)};
-        }
-      }
-      gather_row<kStride, kTaps>(across, outputs, sources, end, result + z * given.input.z + y * given.input.y);
-    }
+    });
+    store<N>(results + x, kIsMax ? total : total / divisor);
+    if (kTracks && p.recorded == kPlaces) store<N>(problem.places() + positions + x, winners);
+    if (kTracks && p.recorded == kIndices) store<N>(problem.indices() + positions + x, winners + spread);
   }
 }
 
 template <class T>
-void gather_blocks(const GatherRowsJob& job, Range<Long> tasks, char* scratch) {
-  using W = Wide<T>;
-  const Params p = job.problem.params;
-  const auto gather = p.x.stride == 1 ? gather_rows<1, 0, T>
-                      : p.x.taps == 3 ? gather_rows<2, 3, T>
-                                      : gather_rows<2, 0, T>;
-  W* gradients = take<W>(scratch, job.rows * job.pitch);
-  auto* places = take<Rank<W>>(scratch, job.rows * job.pitch);
-  __builtin_memset(places, -1, job.rows * job.pitch * sizeof(W));
+void pool_one(const Problem& problem, Five at) {
+  const Params* p = &problem.params;
+  const auto* input = static_cast<const T*>(problem.source);
+  auto* output = static_cast<T*>(problem.result);
+  const Windows w = windows_at(p, at);
+  if (problem.operation == Operation::kMax)
+    return write_max<T>(input, output, problem.places(), problem.indices(), p, at, w);
+  output[offset_of(at, p->output)] = narrow<T>(average(sum_of_powers<T>(input, p->input, p, at, w, 1), p->divisor, w));
+}
+
+template <class T>
+void pool_rows(const GatherRowsJob& job, Range<Long> tasks) {
+  const Problem& problem = job.problem;
+  const Params& p = problem.params;
+  const auto pool = problem.operation != Operation::kMax ? pool_row<T, false, false>
+                    : p.recorded == kNoPositions         ? pool_row<T, true, false>
+                                                         : pool_row<T, true, true>;
+  const Long length = job.whole.end - job.whole.begin;
   for (Long task = tasks.begin; task < tasks.end; ++task) {
-    const Five first = job.blocks.first_of(task);
-    const Five size = job.blocks.size_from(first);
-    const Outputs<W> outputs = {gradients + p.x.taps, places + p.x.taps, job.pitch,
-                                neighbours_of_block(p, first, size)};
-    for (Five channel = {first.n, first.c, 0, 0, 0}; channel.c < first.c + size.c; ++channel.c) {
-      copy_outputs(p, static_cast<const T*>(job.problem.source) + offset_of(channel, p.output),
-                   static_cast<const Byte*>(job.problem.positions) + offset_of(channel, p.positions), outputs);
-      gather(p, outputs, first, size, static_cast<T*>(job.problem.result) + offset_of(channel, p.input));
-    }
+    Five at = element_at({p.batch, p.channels, p.z.outputs, p.y.outputs, job.parts}, false, task);
+    const Long part = at.x;
+    pool(problem, p, at,
+         {job.whole.begin + length * part / job.parts, job.whole.begin + length * (part + 1) / job.parts});
+    for (at.x = 0; part == 0 && at.x < job.whole.begin; ++at.x) pool_one<T>(problem, at);
+    for (at.x = job.whole.end; part == 0 && at.x < p.x.outputs; ++at.x) pool_one<T>(problem, at);
   }
 }
 
 }  // namespace
 
 template <cpu::Isa>
-void GatherRowsJob::run(Range<Long> tasks, char* scratch) const {
-  with_float(problem.dtype, [&](auto element) { gather_blocks<decltype(element)>(*this, tasks, scratch); });
+void GatherRowsJob::run(Range<Long> tasks, char* /*scratch*/) const {
+  with_float(problem.dtype, [&](auto element) { pool_rows<decltype(element)>(*this, tasks); });
 }
 template void GatherRowsJob::run<kIsa>(Range<Long>, char*) const;
 

@@ -142,7 +142,8 @@ void pool_blocks(const GatherStripsJob& job, Range<Long> tasks, char* scratch) {
       }
       const Five first = {block.first.n, block.first.c, block.first.z + at.z, block.first.y + at.y,
                           block.first.x + at.x};
-      store_results(problem, {first, {1, channels, 1, 1, 1}, {}, {}}, values, positions, width);
+      store_results(problem, {first, {1, channels, 1, 1, 1}, {}, {}}, values, positions, static_cast<W*>(nullptr),
+                    width);
     }
   }
 }

@@ -64,6 +64,63 @@ void sum_block(const Params& p, const T* gradients, const Position* positions, F
   }
 }
 
+// Going row by row, short rows would be all overhead. `origins` has the flat index of each window's origin.
+template <class T, class Position, class Cell>
+void sum_planes(const Params& p, const T* gradients, const Position* positions, Long planes, const Unsigned* origins,
+                Sums<Cell> sums) {
+  const Long outputs = output_plane(&p);
+  clear(sums.cells, planes * sums.count);
+  for (Long plane = 0; plane < planes; ++plane, sums.cells += sums.count) {
+    const T* gradient = gradients + plane * p.output.c;
+    const Position* position = positions + plane * p.positions.c;
+    const Unsigned* origin = origins;
+    update_in_batches(
+        outputs,
+        [&]() MP_INLINED {
+          const Unsigned at = sizeof(Position) == 1 ? *origin++ + sums.by_place[*position++] : *position++;
+          return at < sums.count ? sums.cells + at : sums.elsewhere;
+        },
+        [&](Cell* cell) MP_INLINED { store<1>(cell, load<1>(cell) + load<1>(gradient++)); });
+  }
+}
+
+template <class T, class Position>
+void sum_small_planes(const PushWinnersJob& job, const Params& p, Range<Long> tasks, const Unsigned* by_place,
+                      char* scratch) {
+  const Problem& problem = job.problem;
+  Unsigned origins[PushWinnersJob::kMostListed];
+  for (Long z = 0, at = 0; p.recorded == kPlaces && z < p.z.outputs; ++z) {
+    for (Long y = 0; y < p.y.outputs; ++y) {
+      const Long row =
+          flat_index(&p, {0, 0, window_at(p.placement, p.z, z).origin, window_at(p.placement, p.y, y).origin, 0});
+      for (Long x = 0; x < p.x.outputs; ++x) origins[at++] = row + window_at(p.placement, p.x, x).origin;
+    }
+  }
+  for (Long task = tasks.begin; task < tasks.end; ++task) {
+    const Five first = job.blocks.first_of(task);
+    const Long planes = job.blocks.size_from(first).c;
+    const auto sum_in = [&](auto* cells) {
+      std::remove_pointer_t<decltype(cells)> elsewhere{};
+      sum_planes(p, static_cast<const T*>(problem.source) + offset_of(first, p.output),
+                 static_cast<const Position*>(problem.positions) + offset_of(first, p.positions), planes, origins,
+                 Sums<decltype(elsewhere)>{cells, &elsewhere, Unsigned(input_plane(&p)), 1, by_place});
+    };
+    if (job.in_place) {
+      sum_in(static_cast<T*>(problem.result) + offset_of(first, p.input));
+    } else {
+      sum_in(reinterpret_cast<Wide<T>*>(scratch));
+      store_tile(reinterpret_cast<Wide<T>*>(scratch), 1,
+                 {problem.result,
+                  problem.dtype,
+                  offset_of(first, p.input),
+                  {1, 0},
+                  {1, 0},
+                  {1, 0},
+                  {planes * input_plane(&p), 1}});
+    }
+  }
+}
+
 template <class T, class Position>
 void sum_blocks(const PushWinnersJob& job, Range<Long> tasks, char* scratch) {
   using W = Wide<T>;
@@ -78,6 +135,7 @@ void sum_blocks(const PushWinnersJob& job, Range<Long> tasks, char* scratch) {
       }
     }
   }
+  if (job.has_small_planes) return sum_small_planes<T, Position>(job, p, tasks, by_place, scratch);
   for (Long task = tasks.begin; task < tasks.end; ++task) {
     Five first = job.blocks.first_of(task);
     Five size = job.blocks.size_from(first);

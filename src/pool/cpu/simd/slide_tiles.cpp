@@ -19,7 +19,8 @@ struct Tile {
   Rank<W>* numbers;
 };
 
-// Reduces one line of `inner` adjacent cells for each coordinate, and stores `finish(result, span)`.
+// Reduces one line of `inner` adjacent cells for each coordinate, and stores `finish(result, span)`. Less than a
+// vector is taken with the cells after it, whose results the next coordinate overwrites.
 template <Pass kPass, class W, class Finish>
 MP_FN void reduce_line(const Spans<W>& axis, Long written, Long inner, Tile<W> from, Tile<W> to, Finish finish) {
   constexpr int N = kLanes<W>;
@@ -27,7 +28,7 @@ MP_FN void reduce_line(const Spans<W>& axis, Long written, Long inner, Tile<W> f
   const Long step = axis.step * inner;
   for (Long at = 0; at < written; ++at) {
     const Span span = axis.spans[at];
-    for_each_group<N>(inner, [&](auto vectors, Long lane) MP_INLINED {
+    for_each_group<N>(greater<Long>(inner, N), [&](auto vectors, Long lane) MP_INLINED {
       constexpr int U = vectors();
       const Long first = span.offset * inner + lane;
       Vec<W, N> values[U] = {};
@@ -71,6 +72,7 @@ class Passes {
 
   void start(Five size) { size_ = size; }
   [[nodiscard]] Tile<W> tile() const { return tile_; }
+  [[nodiscard]] W* spare() const { return spare_.values; }
 
   // `finish_for(line)` gives the `finish` of reduce_line. `axis` is a copy, which no store can alias.
   template <Pass kPass, class FinishFor>
@@ -93,7 +95,7 @@ class Passes {
 
  private:
   static Tile<W> take_tile(const SlideTilesJob& job, char*& scratch) {
-    const Long cells = job.tile_pixels * job.blocks.size.c;
+    const Long cells = job.tile_pixels * job.blocks.size.c + kLanes<W>;
     return {take<W>(scratch, cells), take<Rank<W>>(scratch, job.problem.params.recorded == kNoPositions ? 0 : cells)};
   }
 
@@ -117,7 +119,7 @@ template <class W>
 void reduce_block(const Problem& problem, const Tables<W>& tables, Five size, Passes<W>& passes) {
   const Params& p = problem.params;
   const W fixed = p.divisor.fixed != 0 ? static_cast<W>(p.divisor.fixed) : 1;
-  if (problem.operation == Operation::kAverage) {
+  if (problem.operation == Operation::kAverage || problem.operation == Operation::kLp) {
     reduce_across_rows<Pass::kSum>(p, tables, size, passes);
     const bool narrow = is_narrow(problem);
     passes.template reduce<Pass::kSum>(&Five::x, tables.x, size.x, [&](Long line) MP_INLINED {
@@ -125,7 +127,7 @@ void reduce_block(const Problem& problem, const Tables<W>& tables, Five size, Pa
           fixed * static_cast<W>(tables.z.spans[line / size.y].counted * tables.y.spans[line % size.y].counted);
       return [=](auto sums, Span x) MP_INLINED { return divided(sums, row * static_cast<W>(x.counted), narrow); };
     });
-  } else if (problem.operation == Operation::kAverageBackward) {
+  } else if (problem.writes_input_side()) {
     passes.template reduce<Pass::kShares>(&Five::x, tables.x, size.x, [scale = 1 / fixed](Long /*line*/) MP_INLINED {
       return [=](auto shares, Span /*span*/) MP_INLINED { return shares * scale; };
     });
@@ -146,11 +148,11 @@ void pool_blocks(const SlideTilesJob& job, Range<Long> tasks, char* scratch) {
   Passes<W> passes(job, scratch);
   for (Long task = tasks.begin; task < tasks.end; ++task) {
     const Extents at = tables.cover(problem, job.blocks, task, [](Long Five::* /*side*/, Five /*read*/) { return 1; });
-    const Long lanes = ceil_div<Long>(at.size.c, kLanes<W>) * kLanes<W>;
+    const Long lanes = job.has_few_channels ? at.size.c : ceil_div<Long>(at.size.c, kLanes<W>) * kLanes<W>;
     load_source(problem, at, passes.tile().values, lanes);
     passes.start({1, lanes, at.size_read.z, at.size_read.y, at.size_read.x});
     reduce_block(problem, tables, at.size, passes);
-    store_results(problem, at, passes.tile().values, passes.tile().numbers, lanes);
+    store_results(problem, at, passes.tile().values, passes.tile().numbers, passes.spare(), lanes);
   }
 }
 

@@ -6,7 +6,7 @@
 namespace millpond::scatter::tuned {
 inline namespace MILLPOND_ISA {
 
-// key_of, for a run of entries. Returns whether all are good.
+// key_of, for a run of at most kKeyBlock entries. Returns whether all are good.
 bool read_keys(const Problem& problem, cpu::FaultLog* faults, Range<Long> entries, unsigned* keys);
 
 inline constexpr int kKeyPiece = 32;

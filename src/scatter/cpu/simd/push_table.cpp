@@ -1,7 +1,9 @@
 // Sums and extremes of narrow rows, without a sort.
 // Owner:      a task owns some of the cells of one copy of a table of the targets; then a task owns each target.
 // Repeatable: members arrive in entry order, and the copies, whose number depends on the shape alone, join in order.
-// Cost:       src and the index are read once. One cell may take millions of terms in turn, so sums are in 64 bits.
+// Cost:       src and the index are read once. One cell may take millions of terms in turn, so sums are in 64 bits
+//             unless the targets are about as many as the members.
+#include "runtime/cpu/workers.h"
 #include "scatter/cpu/simd/keys.h"
 #include "scatter/cpu/simd/partials.h"
 
@@ -10,13 +12,13 @@ namespace {
 
 using namespace simd;
 
-template <class W>
+template <class W, class Total = std::conditional_t<Scalar<W>::kIsFloat, double, Long>>
 struct SumCell {
-  using Total = std::conditional_t<Scalar<W>::kIsFloat, double, Long>;
+  using Term = Total;
   static constexpr int kReduce = kSum;
   Total sum = -Total{0};
 
-  MP_FN void add(W member, Rank<W> /*mirror*/) { sum = plus(sum, static_cast<Total>(member)); }
+  MP_FN void add(Term term, Rank<W> /*mirror*/) { sum = plus(sum, term); }
   MP_FN void join(SumCell later) { sum = plus(sum, later.sum); }
   // Self is included, so a target comes out the same whether or not anything arrived.
   [[nodiscard]] MP_FN Long count() const { return 1; }
@@ -27,13 +29,14 @@ template <class W>
 struct CountedSumCell : SumCell<W> {
   Long terms = 0;
 
-  MP_FN void add(W member, Rank<W> mirror) { SumCell<W>::add(member, mirror), ++terms; }
+  MP_FN void add(typename SumCell<W>::Term term, Rank<W> mirror) { SumCell<W>::add(term, mirror), ++terms; }
   MP_FN void join(CountedSumCell later) { SumCell<W>::join(later), terms += later.terms; }
   [[nodiscard]] MP_FN Long count() const { return terms; }
 };
 
 template <class W>
 struct ExtremeCell {
+  using Term = W;
   using One = Partials<kMax, W, 1>;
   static constexpr int kReduce = kMax;
   W value = lowest<W>();
@@ -51,12 +54,20 @@ struct ExtremeCell {
   }
 };
 
-// Calls `add(cell, member)` for each member of the task.
-template <class T, class Cell, class Add>
-MP_FN void add_members(const PushTableJob& job, Long task, Cell* cells, Three strides, Long copy_stride, Add add) {
+// Converts a piece of a dense column in vectors, which leaves the loop that waits for memory only its additions.
+template <class T, class Term>
+MP_FN void make_terms(const T* members, Wide<T> scale, Term (&terms)[kKeyPiece]) {
+  constexpr int N = kLanes<Term>;
+  for (int at = 0; at < kKeyPiece; at += N) store_bits(terms + at, convert<Term, N>(load<N>(members + at) * scale));
+}
+
+// Calls `add(cell, term)` for each member of the task, times `scale`.
+template <class T, class Term, class Cell, class Add>
+MP_FN void add_members(const PushTableJob& job, Long task, Cell* cells, Three strides, Long copy_stride, Wide<T> scale,
+                       Add add) {
   constexpr int kLongRun = 12;  // Of equal keys: a cell that stays in a register then repays a mispredicted end.
   const Params& p = job.problem->params;
-  const auto peel = [&](const PushTableJob::Cut& cut) {
+  const auto peel = [&](const Cut& cut) {
     const Long number = task % cut.parts;
     task /= cut.parts;
     return number;
@@ -68,7 +79,9 @@ MP_FN void add_members(const PushTableJob& job, Long task, Cell* cells, Three st
   cells += copy * copy_stride + task * strides.outer;
   const Three src = p.src;
   const Long inner = p.inner;
+  const bool is_large = p.keying.limit * p.keying.slot_step * inner * Long{sizeof(Cell)} > 4 * cpu::kTileBytes;
 
+  const auto term_of = [scale](const T* member) MP_INLINED { return static_cast<Term>(times(load<1>(member), scale)); };
   const auto add_run = [&](Range<Long> entries) MP_INLINED {
     unsigned keys[kKeyBlock];
     for (Long first = entries.begin; first < entries.end; first += kKeyBlock) {
@@ -84,19 +97,27 @@ MP_FN void add_members(const PushTableJob& job, Long task, Cell* cells, Three st
           while (key < keys + count) {
             const unsigned slot = *key;
             Cell cell = column[slot * strides.row];
-            for (; key < keys + count && *key == slot; ++key, member += src.row) add(cell, load<1>(member));
+            for (; key < keys + count && *key == slot; ++key, member += src.row) add(cell, term_of(member));
             column[slot * strides.row] = cell;
           }
           continue;
         }
-        while_fetching_keys(*job.problem, first, count, [&](Long /*done*/, Long piece) MP_INLINED {
+        while_fetching_keys(*job.problem, first, count, [&](Long done, Long piece) MP_INLINED {
           prefetch_after<kKeyPiece>(member);
-          update_in_batches(
-              piece, [&]() MP_INLINED { return column + *key++ * strides.row; },
-              [&](Cell* cell) MP_INLINED {
-                add(*cell, load<1>(member));
-                member += src.row;
-              });
+          for (Long at = done + piece; lane == 0 && is_large && at < lesser(done + piece + kKeyPiece, count); ++at)
+            __builtin_prefetch(column + keys[at] * strides.row);
+          const auto locate = [&]() MP_INLINED { return column + *key++ * strides.row; };
+          if constexpr (Scalar<T>::kIsFloat && !std::is_same_v<T, Term>) {
+            if (src.row == 1 && piece == kKeyPiece) {
+              Term terms[kKeyPiece];
+              make_terms(member, scale, terms);
+              member += kKeyPiece;
+              return update_in_batches(kKeyPiece, locate,
+                                       [&, term = terms](Cell* cell) mutable MP_INLINED { add(*cell, *term++); });
+            }
+          }
+          update_in_batches(piece, locate,
+                            [&](Cell* cell) MP_INLINED { add(*cell, term_of(member)), member += src.row; });
         });
       }
     }
@@ -105,8 +126,11 @@ MP_FN void add_members(const PushTableJob& job, Long task, Cell* cells, Three st
   const Long row = job.after.length;
   const Long slice = job.along.length * row;
   const Long rows_at_once = job.after.parts > 1 ? 1 : along.end - along.begin;
-  const Long slices_at_once = job.after.parts * job.along.parts > 1 ? 1 : before.end - before.begin;
+  const Long slices_at_once =
+      job.after.parts * job.along.parts > 1 || job.own_cells > 0 ? 1 : before.end - before.begin;
   for (Long i = before.begin; i < before.end; i += slices_at_once) {
+    // Just in time, so that they are in the cache.
+    for (Long at = i * job.own_cells; at < (i + slices_at_once) * job.own_cells; ++at) cells[at] = Cell{};
     for (Long j = along.begin; j < along.end; j += rows_at_once) {
       add_run({i * slice + j * row + after.begin,
                (i + slices_at_once - 1) * slice + (j + rows_at_once - 1) * row + after.end});
@@ -115,8 +139,9 @@ MP_FN void add_members(const PushTableJob& job, Long task, Cell* cells, Three st
 }
 
 // `conclude` for plain sums of floats into dense tensors, in vectors. Returns where it stopped.
-template <class T>
-MP_FN Long conclude_sums(const Params& p, const SumCell<Wide<T>>* cells, const T* self, T* out, Range<Long> numbers) {
+template <class T, class Total>
+MP_FN Long conclude_sums(const Params& p, const SumCell<Wide<T>, Total>* cells, const T* self, T* out,
+                         Range<Long> numbers) {
   using W = Wide<T>;
   constexpr int N = kLanes<W>;
   const auto is_dense = [&](Three strides) MP_INLINED {
@@ -126,7 +151,7 @@ MP_FN Long conclude_sums(const Params& p, const SumCell<Wide<T>>* cells, const T
   if (!is_dense(p.self) || !is_dense(p.out)) return numbers.begin;
   Long at = numbers.begin;
   for (; at + N <= numbers.end; at += N) {
-    const auto sums = convert<W, N>(load_bits<Vec<double, N>>(cells + at));
+    const auto sums = convert<W, N>(load_bits<Vec<Total, N>>(cells + at));
     store<N>(out + at, load<N>(self + at) + sums);
   }
   return at;
@@ -148,7 +173,7 @@ void conclude_targets(const PushTableJob& job, Range<Long> numbers) {
       for (Long number = first; number < end; ++number) cells[number].join(cells[copy * targets + number]);
     }
     Long number = first;
-    if constexpr (Scalar<T>::kIsFloat && std::is_same_v<Cell, SumCell<W>>)
+    if constexpr (Scalar<T>::kIsFloat && std::is_same_v<Cell, SumCell<W, typename Cell::Term>>)
       number = conclude_sums(p, cells, self, out, {first, end});
     for (Three at = element_at(&p, p.slots, number); number < end; ++number) {
       const T* old = self + offset_of(at, p.self);
@@ -178,11 +203,10 @@ void run_phase(const PushTableJob& job, Range<Long> tasks) {
     for (Long at = tasks.begin * kKeyBlock; at < end; ++at) cells[at] = Cell{};
   } else if (job.phase == PushTableJob::Phase::kAdd) {
     const Rank<W> mirror = mirror_for<W>(p.options.reduce);
-    const W scale = term_scale<W>(p.options);
+    const W scale = Cell::kReduce == kSum ? term_scale<W>(p.options) : 1;
     for (Long task = tasks.begin; task < tasks.end; ++task) {
-      add_members<T>(job, task, cells, {p.slots * p.inner, p.inner, 1}, targets, [=](Cell& cell, W member) MP_INLINED {
-        cell.add(Cell::kReduce == kSum ? times(member, scale) : member, mirror);
-      });
+      add_members<T, typename Cell::Term>(job, task, cells, {p.slots * p.inner, p.inner, 1}, targets, scale,
+                                          [=](Cell& cell, auto term) MP_INLINED { cell.add(term, mirror); });
     }
   } else {
     conclude_targets<T, Cell>(job, {tasks.begin * kKeyBlock, lesser(tasks.end * kKeyBlock, targets)});
@@ -197,11 +221,12 @@ void run_phase(const PushTableJob& job, Range<Long> tasks) {
   if (job.cell == Cell::kExtreme) return run_phase<T, ExtremeCell<W>>(job, tasks);
   if constexpr (std::is_same_v<T, W>) {
     const Params& p = job.problem->params;
-    const W alpha = as_wide(p.options.alpha, W{});
     for (Long task = tasks.begin; task < tasks.end; ++task) {
-      add_members<T>(job, task, job.problem->written<T>(), p.out, 0,
-                     [=](T& sum, W member) MP_INLINED { sum = plus(sum, times(member, alpha)); });
+      add_members<T, W>(job, task, job.problem->written<T>(), p.out, 0, as_wide(p.options.alpha, W{}),
+                        [](T& sum, W term) MP_INLINED { sum = plus(sum, term); });
     }
+  } else if constexpr (Scalar<T>::kIsFloat) {
+    run_phase<T, SumCell<W, W>>(job, tasks);
   }
 }
 

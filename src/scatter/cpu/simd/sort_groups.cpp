@@ -21,7 +21,9 @@ class Reducer {
       : job_(job),
         outer_(outer),
         mirror_(mirror_for<W>(p_.options.reduce)),
-        src_(job.problem->input<T>(kSrc) + (p_.entries > 0 ? outer * p_.src.outer : 0)) {}
+        src_(job.problem->input<T>(kSrc) + walked_offsets(&p_, outer).to + (p_.entries > 0 ? outer * p_.src.outer : 0)),
+        self_(job.problem->input<T>(kSelf) + walked_offsets(&p_, outer).from),
+        out_(job.problem->written<T>() + walked_offsets(&p_, outer).from) {}
 
   void reduce_chunk(Long chunk) const {
     const Range<Long> members = chunk_members(job_.keys, &p_, chunk);
@@ -40,7 +42,7 @@ class Reducer {
   }
 
   void reduce_group(Long slot, Range<Long> members) const {
-    const T* self = job_.problem->input<T>(kSelf) + offset_of({outer_, slot, 0}, p_.self);
+    const T* self = self_ + offset_of({outer_, slot, 0}, p_.self);
     const auto load_self = [&](Long lane) MP_INLINED {
       return p_.options.include_self != 0 ? load<N>(self + lane * p_.self.inner, p_.self.inner) : V{};
     };
@@ -54,8 +56,8 @@ class Reducer {
     for_each_slab([&](Range<Long> slab) MP_INLINED {
       if (!is_one_batch) reduce_slab(members, p_.levels, slab, in_slab);
       across(slab, [&](auto vectors, Long lane, Long number) MP_INLINED {
-        prefetch<vectors() * N>(job_.problem->input<T>(kSelf) + offset_of(ahead, p_.self) + lane);
-        prefetch<vectors() * N>(job_.problem->written<T>() + offset_of(ahead, p_.out) + lane);
+        prefetch<vectors() * N>(self_ + offset_of(ahead, p_.self) + lane);
+        prefetch<vectors() * N>(out_ + offset_of(ahead, p_.out) + lane);
         Lanes totals[vectors()];
         if (is_one_batch) {
           for (Lanes& total : totals) total = Lanes::none();
@@ -167,7 +169,7 @@ class Reducer {
   // `conclude`, in vectors for the common reductions.
   MP_FN void write(Three at, Lanes total, Long count, V self) const {
     const Problem& problem = *job_.problem;
-    T* out = problem.written<T>() + offset_of(at, p_.out);
+    T* out = out_ + offset_of(at, p_.out);
     const bool with_self = p_.options.include_self != 0;
     if constexpr (kReduce == kSum) {
       if (!Scalar<T>::kIsFloat && p_.options.reduce == kMean) return write_by_lane(at, total, count, self);
@@ -199,7 +201,7 @@ class Reducer {
       const Partial<W> members = {lane_of<W>(total.value, lane), lane_of<W>(total.factor, lane),
                                   static_cast<unsigned>(lane_of<Rank<W>>(total.tally, lane))};
       const Outcome<W> outcome = conclude(reduce, p_.options, members, count, lane_of<W>(self, lane));
-      store<1>(problem.written<T>() + offset_of(at, p_.out), outcome.value);
+      store<1>(out_ + offset_of(at, p_.out), outcome.value);
       write_record(reduce, problem.tallies, static_cast<W*>(problem.factors), &p_, at, outcome);
     }
   }
@@ -209,6 +211,8 @@ class Reducer {
   const Long outer_;
   const Rank<W> mirror_;
   const T* const src_;
+  const T* const self_;
+  T* const out_;
 };
 
 // Slots that receive nothing keep self, and record zeros.

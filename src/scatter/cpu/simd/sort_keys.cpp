@@ -7,9 +7,36 @@ namespace {
 
 using Unsigned = unsigned long;
 
+constexpr Long kShortRow = 64;
+
+// A dense index of short rows, each for the same slots, is read as one long row.
+bool has_short_rows(const Walk& walk) {
+  return walk.rank == 2 && walk.shape[1] < kShortRow && walk.from[1] == 1 && walk.from[0] == walk.shape[1] &&
+         walk.to[0] == 0;
+}
+
+template <class Index>
+bool read_short_rows(const Index* index, const Keying& keying, Range<Long> entries, unsigned* __restrict keys) {
+  static_assert((kKeyBlock + kShortRow) * kShortRow <= 1 << 16, "the reciprocal is exact so far");
+  const auto width = static_cast<unsigned>(keying.walk.shape[1]);
+  const unsigned reciprocal = (1 << 16) / width + 1;
+  const auto to = static_cast<unsigned>(keying.walk.to[1]);
+  const auto slot_step = static_cast<unsigned>(keying.slot_step);
+  const Unsigned highest = keying.limit - 1;
+  auto place = static_cast<unsigned>(entries.begin % width);
+  Unsigned signs = 0;
+  for (Long entry = entries.begin; entry < entries.end; ++entry, ++place) {
+    const auto value = static_cast<Unsigned>(index[entry]);
+    signs |= value | (highest - value);
+    *keys++ = (place - (place * reciprocal >> 16) * width) * to + static_cast<unsigned>(value) * slot_step;
+  }
+  return static_cast<Long>(signs) >= 0;
+}
+
 template <class Index>
 bool read_rows(const Index* index, const Keying& keying, Range<Long> entries, unsigned* __restrict keys) {
   const Walk& walk = keying.walk;
+  if (has_short_rows(walk)) return read_short_rows(index, keying, entries, keys);
   const Long last = greater<Long>(walk.rank - 1, 0);
   const Long width = walk.shape[last];
   const Long from = walk.from[last];
