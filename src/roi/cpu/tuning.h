@@ -6,11 +6,11 @@
 namespace millpond::roi::tuned {
 
 struct Tuning {
-  double least_channels_to_stage = 3;
+  double least_channels_to_stage = 3;  // Halved 29 at 1.01, doubled 35 at 1.37.
   // Of each element of the map, whose pixels are adjacent or not.
-  double least_reads_to_stage_rows = 0.25;
-  double least_reads_to_stage = 0.5;
-  double least_sensitive_channels_for_lists = 3;
+  double least_reads_to_stage_rows = 0.25;  // Halved 23 at 0.94, doubled 13 at 1.47.
+  double least_reads_to_stage = 0.5;  // Halved 2 at 1.13, doubled 10 at 1.11.
+  double least_sensitive_channels_for_lists = 3;  // Halved none, doubled 6 at 1.75.
 };
 
 inline Tuning tuning;
