@@ -11,7 +11,9 @@ using namespace tuned;
 bool fills_its_targets(const Problem& problem) {
   const Params& p = problem.params;
   const bool is_narrow = p.inner <= tuning.most_width_for_a_table || !rows_are_adjacent(problem);
-  return is_narrow && (p.slots <= tuning.most_slots_per_entry * p.entries || table_needs_no_memory(problem));
+  const Cell cell = cell_for(problem);
+  const double most_slots = cell == Cell::kShortSum ? tuning.most_slots_per_short_sum : tuning.most_slots_per_entry;
+  return is_narrow && (p.slots <= most_slots * p.entries || cell == Cell::kOutput);
 }
 
 // Out of place, wide rows are better written once than copied and then added to. Narrow ones that may be summed in

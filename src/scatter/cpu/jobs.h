@@ -94,7 +94,7 @@ struct SelectRowsJob {
 
 // plan.cpp
 extern const Kernel<Problem> kSortKeys, kSortGroups, kSortShortGroups, kPushTable, kSelectRows;
-bool table_needs_no_memory(const Problem& problem);
+Cell cell_for(const Problem& problem);
 bool rows_are_adjacent(const Problem& problem);
 
 extern const Kernel<Problem> kPortable;

@@ -68,18 +68,6 @@ void copy_self(const Context& context, const Problem& problem) {
   run_groups(context, problem, copy);
 }
 
-Cell cell_for(const Problem& problem) {
-  const Params& p = problem.params;
-  if (shares_ties(p.options.reduce)) return Cell::kExtreme;
-  if (p.options.reduce == kMean || p.options.include_self == 0) return Cell::kCountedSum;
-  // Where most targets get a term or two, a table would cost more than the sum. 16 bits must round only once.
-  constexpr Long kMostTerms = 1 << 21;
-  if (p.options.dim_length > kMostTerms) return Cell::kSum;
-  if (is_float(problem.dtype) && size_of(problem.dtype) == 2 && p.entries <= 8 * p.slots) return Cell::kShortSum;
-  const bool has_sums = problem.dtype == wide_dtype(problem.dtype) && p.out.row == p.inner * p.out.inner;
-  return has_sums && p.slots * (wide_bytes(problem.dtype) / 4) >= p.entries ? Cell::kOutput : Cell::kSum;
-}
-
 Long bytes_of(Cell cell, DType dtype) {
   if (cell == Cell::kExtreme) return 2 * wide_bytes(dtype);
   return cell == Cell::kOutput ? 0 : cell == Cell::kShortSum ? 4 : cell == Cell::kSum ? 8 : 16;
@@ -241,7 +229,17 @@ bool rows_are_adjacent(const Problem& problem) {
   return problem.operation == Operation::kReduce ? p.src.inner == 1 && p.out.inner == 1 : p.result.inner == 1;
 }
 
-bool table_needs_no_memory(const Problem& problem) { return cell_for(problem) == Cell::kOutput; }
+Cell cell_for(const Problem& problem) {
+  const Params& p = problem.params;
+  if (shares_ties(p.options.reduce)) return Cell::kExtreme;
+  if (p.options.reduce == kMean || p.options.include_self == 0) return Cell::kCountedSum;
+  // Where most targets get a term or two, a table would cost more than the sum. 16 bits must round only once.
+  constexpr Long kMostTerms = 1 << 21;
+  if (p.options.dim_length > kMostTerms) return Cell::kSum;
+  if (is_float(problem.dtype) && size_of(problem.dtype) == 2 && p.entries <= 8 * p.slots) return Cell::kShortSum;
+  const bool has_sums = problem.dtype == wide_dtype(problem.dtype) && p.out.row == p.inner * p.out.inner;
+  return has_sums && p.slots * (wide_bytes(problem.dtype) / 4) >= p.entries ? Cell::kOutput : Cell::kSum;
+}
 
 const Kernel<Problem> kSortKeys = {"sort_keys", always, run_plan};
 const Kernel<Problem> kSortGroups = {"sort_groups", sorted_applies, run_sorted};

@@ -10,7 +10,7 @@ namespace {
 
 using namespace simd;
 
-// Vectors are interleaved in it; scalars each have a plane.
+// Vectors are interleaved in it; scalars each have a plane, unless the map interleaves just these.
 template <class W>
 struct Tile {
   W* cells;
@@ -130,8 +130,10 @@ void sum_band(const Tasks& tasks, const Task& task, char* scratch) {
   const Long pixels = (rows.end - rows.begin) * map.width;
   const bool has_vectors = tasks.lanes != Lanes::kStrided;
   const Long lanes = has_vectors ? ceil_div<Long>(task.channels, N) * N : task.channels;
-  const Long width = has_vectors ? lanes : 1;
-  const Tile<W> tile = {take<W>(scratch, pixels * lanes), rows, map.width * width, width, has_vectors ? 1 : pixels};
+  const bool has_pixels = map.c == 1 && map.x == lanes && tasks.problem->params.method != kPsPool;
+  const bool interleaves = has_vectors || has_pixels;
+  const Long width = interleaves ? lanes : 1;
+  const Tile<W> tile = {take<W>(scratch, pixels * lanes), rows, map.width * width, width, interleaves ? 1 : pixels};
   const BoxTaps<W> taps(tasks, task, scratch);
   __builtin_memset(tile.cells, 0, pixels * lanes * sizeof(W));
 
@@ -151,7 +153,7 @@ void sum_band(const Tasks& tasks, const Task& task, char* scratch) {
   }
 
   Block block = map_block(tasks, task, rows);
-  if (has_vectors) return store_tile(tile.cells, width, block);
+  if (interleaves) return store_tile(tile.cells, width, block);
   block.lanes.length = 1;
   for (Long lane = 0; lane < lanes; ++lane, block.offset += block.lanes.stride)
     store_tile(tile.cells + lane * pixels, 1, block);
