@@ -14,6 +14,7 @@ from support import (
     array,
     assert_close,
     assert_same_bits,
+    channels_last,
     described,
     forcing,
     kernels,
@@ -268,6 +269,24 @@ def test_unpool_keeps_the_last_duplicate(target, kernel, seeds):
         grad = torch.randn_like(y)
         wanted = np.take_along_axis(array(grad).reshape(planes, -1), indices.reshape(planes, -1), 1)
         assert_close(torch.autograd.grad(y, x, grad)[0], wanted.reshape(shape))
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride"), [((2, 9, 90, 101), 2), ((1, 9, 90, 101), 1), ((1, 5, 21, 30, 32), 2)], ids=str
+)
+def test_unpooling_a_large_channels_last_image(device, shape, stride):
+    """The CPU goes in bands, unless the windows overlap or an index is bad."""
+    rank = len(shape) - 2
+    pool, unpool = (getattr(millpond, f"max_{name}{rank}d") for name in ("pool", "unpool"))
+    x = channels_last(torch.randn(shape, device=device))
+    y, indices = pool(x, 2, stride, return_indices=True)
+    expected = np.zeros((*shape[:2], math.prod(shape[2:])))
+    np.put_along_axis(expected, array(indices.flatten(2)), array(y.flatten(2)), 2)
+    assert_close(unpool(y, indices, 2, stride, output_size=shape[2:]), expected.reshape(shape))
+    indices[(-1,) * len(shape)] = expected.shape[2]
+    with pytest.raises(IndexError, match=f"index {expected.shape[2]} "):
+        unpool(y, indices, 2, stride, output_size=shape[2:])
+        millpond.check_errors()
 
 
 @on_each(kernels("pool", "max backward"))

@@ -1,5 +1,5 @@
 // Max unpooling and its gradient, a step for each pooled element.
-// Owner:      a task owns a few channels of one image.
+// Owner:      a task owns a few channels of one image, or a band of its pixels.
 // Repeatable: it goes through the pooled elements in row-major order, so the last of two duplicates stays.
 // Cost:       unpooling reads its indices twice, as a bad one must be refused before anything is written.
 #include "core/dtype.h"
@@ -85,18 +85,62 @@ void refuse_bad_indices(const Context& context, const Problem& problem) {
   launcher.raise_faults();
 }
 
+// Channels-last images are larger than the cache. But the indices of a pooling whose windows do not overlap fall in
+// bands, which can be cleared and filled one at a time. Returns false, having written nothing, for any others.
+template <class T>
+bool unpool_in_bands(const Context& context, const Problem& problem) {
+  constexpr Long kMostBands = 256;
+  const Params& p = problem.params;
+  const Long layers = p.z.outputs > 1 ? p.z.outputs : p.y.outputs;
+  const Long bands = lesser(lesser(kMostBands / p.batch, layers), input_plane(&p) * p.channels / kGrain);
+  const Five pooled = problem.output_shape();
+  if (bands < 2 || p.channels == 1 || !is_dense(problem.input_shape(), p.input, true) ||
+      !is_dense(pooled, p.output, true) || !is_dense(pooled, p.positions, true))
+    return false;
+  const Long channels = p.channels, plane = input_plane(&p), per_layer = output_plane(&p) / layers * channels;
+  const auto first_of = [&](Long band) {
+    return (band / bands * layers + layers * (band % bands) / bands) * per_layer;
+  };
+  const Long* indices = problem.indices();
+
+  std::array<Range<Long>, kMostBands> reached{};
+  cpu::parallel_for(context, p.batch * bands, 1, [&](Long begin, Long end) {
+    for (Long band = begin; band < end; ++band) {
+      Long least = plane, most = -1;
+      for (Long at = first_of(band), past = first_of(band + 1); at < past; ++at)
+        least = lesser(least, indices[at]), most = greater(most, indices[at]);
+      reached[band] = {least, lesser(most, plane) + 1};
+    }
+  });
+  for (Long band = 0; band < p.batch * bands; ++band) {
+    if (reached[band].begin < (band % bands > 0 ? reached[band - 1].end : 0) || reached[band].end > plane) return false;
+  }
+
+  cpu::parallel_for(context, p.batch * bands, 1, [&](Long begin, Long end) {
+    const T* source = static_cast<const T*>(problem.source);
+    for (Long band = begin; band < end; ++band) {
+      T* image = static_cast<T*>(problem.result) + band / bands * plane * channels;
+      const Long last = (band + 1) % bands > 0 ? reached[band + 1].begin : plane;
+      std::fill(image + (band % bands > 0 ? reached[band].begin : 0) * channels, image + last * channels, T{0});
+      for (Long at = first_of(band), past = first_of(band + 1), width = channels; at < past; at += width) {
+        for (Long c = 0; c < width; ++c) image[indices[at + c] * width + c] = source[at + c];
+      }
+    }
+  });
+  return true;
+}
+
 // T only has the element's size.
 template <class T>
 void run_as(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
+  if (problem.operation == Operation::kUnpool) {
+    if (problem.outputs() > 0 && unpool_in_bands<T>(context, problem)) return;
+    refuse_bad_indices(context, problem);
+  }
   const Long plane = input_plane(&p), pixel = pixel_stride(p).value_or(0), channel = p.input.c;
   const T* source = static_cast<const T*>(problem.source);
   T* result = static_cast<T*>(problem.result);
-  // Tasks that share an image's pixels would each clear it in pieces.
-  const bool is_cleared = problem.operation == Operation::kUnpool && channels_per_task(p) < p.channels &&
-                          is_dense(problem.input_shape(), p.input, true);
-  cpu::parallel_for(context, is_cleared ? problem.inputs() : 0, 4 * kGrain,
-                    [=](Long begin, Long end) { std::fill(result + begin, result + end, T{0}); });
   for_each_task(context, problem, [=, &problem](Five first, Long channels) {
     const Long origin = offset_of(first, problem.params.input);
     if (problem.operation == Operation::kMaxSelect) {
@@ -106,7 +150,7 @@ void run_as(const Context& context, const Problem& problem) {
     }
     if (pixel == channels && (channels == 1 || channel == 1)) {
       std::fill_n(result + origin, plane * channels, T{0});
-    } else if (!is_cleared) {
+    } else {
       for (Long index = 0; index < plane; ++index) {
         for (Long c = 0; c < channels; ++c) result[origin + c * channel + index * pixel] = 0;
       }
@@ -121,7 +165,6 @@ bool applies(const Problem& problem) {
 }
 
 void run(const Context& context, const Problem& problem) {
-  if (problem.operation == Operation::kUnpool) refuse_bad_indices(context, problem);
   with_type_of_size(size_of(problem.dtype), [&](auto element) { run_as<decltype(element)>(context, problem); });
 }
 
