@@ -12,7 +12,7 @@ pytest = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive "$$python" -m pytest -q -n $(
 sources = $(shell find include src python/adapter python/binding python/operators tests examples -type f \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.metal' \))
 
-.PHONY: build demo test test-metal test-full test-sanitize fuzz records bench bench-check lint format
+.PHONY: build demo test test-metal test-full test-sanitize fuzz records docs bench bench-check lint format
 
 # $(call compile,folder,options). CMake would otherwise keep the headers of the last Python that it saw.
 compile = $(call with,build) cmake -S . -B $(1) -G Ninja --log-level=WARNING -U '*Python*' -U nanobind_DIR -U 'NB_*' \
@@ -54,6 +54,9 @@ fuzz:
 
 records: build
 	@$(call with,test) "$$python" tests/guards/records.py
+
+docs: build
+	@$(call with,test) "$$python" scripts/write_docs.py
 
 test-sanitize: build
 	@$(call with,test) for tool in memcheck racecheck initcheck; do JOBS=$(JOBS) scripts/sanitize_cuda.sh $$tool || exit 1; done

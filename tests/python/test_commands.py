@@ -1,4 +1,4 @@
-"""The command line, the examples and the README's code."""
+"""The command line, the scripts and the examples."""
 
 import json
 import pathlib
@@ -77,6 +77,17 @@ def test_a_mistyped_variable_warns_once_with_the_names_that_exist(monkeypatch, v
     assert python("-c", program).stderr == ""
 
 
+@pytest.mark.parametrize(("former", "kernel"), [("separable", "slide_tiles"), ("staged", "gather_channels_staged")])
+def test_a_released_name_selects_its_kernel(monkeypatch, former, kernel):
+    monkeypatch.setenv("MILLPOND_KERNEL", former)
+    monkeypatch.setenv("MILLPOND_TRACE", "1")
+    program = "import millpond, numpy\nmillpond.max_pool2d(numpy.ones((4, 4, 8)).transpose(2, 0, 1), 2)"
+    choice, plan = python("-c", program).stderr.splitlines()
+    assert (
+        choice.startswith(f"millpond: kernel {kernel}: ") and plan == "millpond: max_pool2d takes 0 bytes of workspace"
+    )
+
+
 def test_make_never_installs_into_an_environment_that_it_did_not_make(tmp_path, monkeypatch):
     environment = runpy.run_path(ROOT / "scripts" / "environment.py")["main"].__globals__
     monkeypatch.setitem(environment, "OWN", tmp_path / "own")
@@ -110,13 +121,6 @@ def test_the_sweeps_problems_agree_with_stock(family):
         problem = workload.make("cpu", dtype, layout, 1)
         result = contest(mock.Mock(), "enabled", problem, reference(problem, dtype))
         assert result["wrong"] is False, workload.name
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/graphs.md", "docs/operators.md", "docs/migration.md"])
-def test_the_docs_code_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import json
 import platform
+import re
 import shutil
 
 import pytest
@@ -56,6 +57,12 @@ def test_the_public_surface_of_each_release_is_kept(release):
 
 def test_what_is_added_to_the_public_surface_is_recorded():
     assert records.surface() == records.committed("surface")
+
+
+@pytest.mark.skipif(not _core.built_with_cuda(), reason="built without nvcc")
+def test_every_former_name_has_a_kernel():
+    named = re.findall(r'\{"(\w+)", "\w+", "(\w+)"\}', (records.ROOT / "src/core/former_names.h").read_text())
+    assert named and set(named) <= {(entry.family, entry.kernel) for entry in _core.catalogue()}
 
 
 def test_no_modules_import_each_other_in_a_circle():
