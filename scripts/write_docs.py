@@ -19,8 +19,8 @@ DEVICES = {"cuda": "CUDA", "cpu": "the CPU"}
 SCHEME = """\
 A call takes the first kernel in its operation's table that *applies*, which means that it gives the right result, and
 that *wins*. The test of the first is beside the kernel, or for the CPU in a `plan` file. The test of the second is in
-the family's `choose` file, with its thresholds in `tuning.h`. `MILLPOND_TRACE=1` prints each call's choice. Metal runs
-the `portable` kernels, which stand last in each table here.
+the family's `choose` file, with its thresholds in `tuning.h`. `MILLPOND_TRACE=1` prints each call's choice. The
+`portable` kernels, not shown, take what no other does, and all of Metal's work.
 
 A name is a method, and then what the work is cut into or applied to.
 
@@ -35,7 +35,18 @@ A name is a method, and then what the work is cut into or applied to.
 | `select` | There is only one |
 
 The ending `_staged` means through a copy in shared memory or the cache, `_strided` without vectors, and `_mirrored` a
-gradient computed by the forward kernel."""
+gradient computed by the forward kernel.
+
+| Word | Meaning |
+| --- | --- |
+| Tile, brick, band | What one owner holds of an image: a rectangle, a box across channels or depth, or whole rows |
+| Slab | A few channels, or one of a stack of planes or images that all have the same windows |
+| Run, strip | Elements of a window that are adjacent in memory; a few taps of one of its rows |
+| Quad | 2 x 2 pixels |
+| Entry, slot | One value of a scatter's index, with its row of `src`; the row of the output that it names |
+| Member, target | One element of `src`; the element of the output that it goes to |
+| Claim | An entry's mark on its slot, made by an atomic |
+| Plan, without workspace | The making of a `ScatterPlan`; a call from C++ that lends no scratch memory |"""
 
 
 def _signature(name: str, function: Any) -> str:

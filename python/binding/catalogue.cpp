@@ -4,6 +4,16 @@
 #include "call.h"
 
 namespace millpond::binding {
+namespace {
+
+template <auto kField>
+nb::list list_of(const DryRun& dry_run) {
+  nb::list texts;
+  for (const DryRun::Choice& choice : dry_run.kernels) texts.append(choice.*kField);
+  return texts;
+}
+
+}  // namespace
 
 void bind_catalogue(nb::module_& module) {
   nb::class_<Listed>(module, "Listed")
@@ -14,12 +24,8 @@ void bind_catalogue(nb::module_& module) {
       .def_ro("reason", &Listed::reason)
       .def_prop_ro("forced_runs", [](const Listed& self) { return self.forced_runs.load(); });
   nb::class_<DryRun>(module, "DryRun")
-      .def_prop_ro("kernels",
-                   [](const DryRun& self) {
-                     nb::list names;
-                     for (const DryRun::Choice& choice : self.kernels) names.append(choice.kernel);
-                     return names;
-                   })
+      .def_prop_ro("kernels", list_of<&DryRun::Choice::kernel>)
+      .def_prop_ro("reasons", list_of<&DryRun::Choice::reason>)
       .def_ro("workspace_bytes", &DryRun::workspace_bytes)
       .def_ro("launches", &DryRun::launches);
   module.def("catalogue", [] {

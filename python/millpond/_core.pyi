@@ -20,6 +20,7 @@ class Runtime:
 
 class DryRun:
     kernels: list[str]
+    reasons: list[str]
     workspace_bytes: int
     launches: int
 

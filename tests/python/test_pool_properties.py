@@ -49,6 +49,7 @@ STYLES = {
     "push_winners": MIXED,
     "push_warp_bricks": MIXED,
 }
+ONLY_AVERAGES = ("split_pixels",)
 WITH_MANY_CHANNELS = ("slide_axes", "gather_slabs", "gather_channels", "select_disjoint", "push_winners", "push_warp")
 
 
@@ -143,7 +144,7 @@ def check_gradient(rng, y, x, layout, pullback):
     assert_same_bits(actual, torch.autograd.grad(y, x, grad)[0])
 
 
-@on_each([pair for pair in kernels("pool", *MAXIMUM) if pair[1] != "split_pixels"])
+@on_each([pair for pair in kernels("pool", *MAXIMUM) if pair[1] not in ONLY_AVERAGES])
 def test_max_matches_the_oracle(target, kernel, seeds):
     with reaching(kernel, target.name, "pool", *MAXIMUM):
         for seed in seeds(100):

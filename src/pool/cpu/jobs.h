@@ -1,5 +1,5 @@
 // The tuned pooling kernels for the CPU, as jobs (see runtime/cpu/workers.h). The file in simd/ of each job's name
-// describes it.
+// describes it. But for kGatherDrawnWindows, kPushIndices and kPortable, they are only given floats.
 #pragma once
 
 #include "pool/problem.h"

@@ -100,7 +100,7 @@ bool suits_phased_bricks(const Problem& problem) {
 using PoolRule = Rule<Problem>;
 
 constexpr const char* kMovesVectors = "planar rows move as vectors through shared memory";
-constexpr PoolRule kLines = {kSlideLines, suits_lines, "windows on one line overlap"};
+constexpr PoolRule kLines = {kSlideLines, suits_lines, "1-D windows of stride 1 overlap"};
 constexpr PoolRule kTiles = {kSlideTiles, suits_tiles, "windows of stride 1 overlap, and fit a tile"};
 constexpr PoolRule kAxes = {kSlideAxes, suits_axes, "windows overlap widely, at any stride"};
 constexpr PoolRule kSplit = {kSplitWindows, suits_splitting, "windows are few or large"};

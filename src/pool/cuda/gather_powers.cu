@@ -1,4 +1,7 @@
 // The gradient of Lp pooling, in the two passes of pool/powers.h. The average's kernels take powers as they read.
+// Owner:      that of each pass's kernel.
+// Repeatable: as they are.
+// Cost:       the input is read twice, and a factor for each window passes through the workspace.
 #include "pool/cuda/kernels.cuh"
 #include "pool/cuda/layout.cuh"
 #include "pool/powers.h"

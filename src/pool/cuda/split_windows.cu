@@ -222,19 +222,26 @@ int even_step(const Layout& layout) {
 // A team grows until the GPU is busy, and then only while its members keep enough taps to repay their set-up. Short
 // runs get 16 members sooner, which makes each load of a team longer.
 Teams form_teams(const Layout& layout, int count, int taps, int step) {
-  constexpr int kMostTurns = 512;
+  constexpr int kBlockBits = 8, kLineBits = 3, kShortRunBits = 4;
+  // A member's turns, one for each of its taps: the fewest at which its team or its window is halved.
+  constexpr int kTurnsToGrowIfIdle = 4, kTurnsToGrowOnShortRun = 16, kTurnsToGrow = 128, kTurnsToPartIfIdle = 32;
+  constexpr int kShortRunTurns = 64;
+  constexpr int kMostTurns = 512;  // Which keeps a sum accurate, and a place within 16 bits.
+  static_assert(1 << kBlockBits == kTeamBlock);
   // Interleaved channels need a line's worth of neighbouring teams.
-  const int most_bits = layout.channels_inner ? 8 - lesser(cuda::bits_for(layout.groups.divisor), 3) : 8;
+  const int most_bits =
+      kBlockBits - (layout.channels_inner ? lesser(cuda::bits_for(layout.groups.divisor), kLineBits) : 0);
   Teams teams{2, 1, taps, 0, count, step};
   const auto threads = [&] { return (Long{count} << teams.size_bits) * teams.parts; };
   const auto turns = [&] { return taps / teams.parts >> teams.size_bits; };
   const auto should_grow = [&] {
-    if (threads() < 2 * cuda::kBusyThreads) return turns() >= 4;
-    const bool is_short_run = step > 1 && !layout.channels_inner && teams.size_bits < 4 && turns() <= 64;
-    return turns() >= (is_short_run ? 16 : 128);
+    if (threads() < 2 * cuda::kBusyThreads) return turns() >= kTurnsToGrowIfIdle;
+    const bool takes_long_steps = step > 1 && !layout.channels_inner;  // Vectors along a run, or a strided row.
+    const bool is_short_run = takes_long_steps && teams.size_bits < kShortRunBits && turns() <= kShortRunTurns;
+    return turns() >= (is_short_run ? kTurnsToGrowOnShortRun : kTurnsToGrow);
   };
   while (teams.size_bits < most_bits && should_grow()) ++teams.size_bits;
-  while (turns() > kMostTurns || (threads() < cuda::kBusyThreads && turns() >= 32)) teams.parts *= 2;
+  while (turns() > kMostTurns || (threads() < cuda::kBusyThreads && turns() >= kTurnsToPartIfIdle)) teams.parts *= 2;
   teams.taps_per_part = ceil_div(taps, teams.parts);
   return teams;
 }

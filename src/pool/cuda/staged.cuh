@@ -66,6 +66,7 @@ struct StagedLayout : Geometry {
 };
 
 // What is read along one axis for these written elements. Never empty, so a body may read the nearest element.
+// A site's last rows may lie past the end of the output. Its body reads for them too, up to `unclipped_end`.
 template <bool kBackward>
 __device__ Range<int> read_for(int placement, Axis<int> axis, Range<int> written, int unclipped_end) {
   const int size = kBackward ? axis.outputs : axis.length;
@@ -103,7 +104,7 @@ struct Part {
     read_rows = read_for<kBackward>(g.placement, g.y, rows, bottom);
   }
 
-  __device__ Stretches of(int3 size, bool is_written) const {
+  __device__ Stretches of(Sides size, bool is_written) const {
     return {planes, size, is_written ? depths : read_depths, is_written ? rows : read_rows};
   }
 };

@@ -23,6 +23,10 @@ struct Planes {
   int first, count, per_lane, in_all;
 };
 
+struct Sides {
+  int depth, height, width;
+};
+
 enum class Way { kIn, kOut };
 
 struct Stretches {
@@ -32,18 +36,18 @@ struct Stretches {
   int pitch;                // Between pieces in the slot.
   int origin;               // The offset of `start` from the element (0, 0, 0) of its plane, in the slot's strides.
 
-  // `size` is the depth, height and width of a plane.
-  __device__ Stretches(Planes planes, int3 size, Range<int> depths, Range<int> rows) {
-    width = size.z;
-    slice = size.y * width;
-    plane = size.x * slice;
-    const bool whole_rows = rows.end - rows.begin == size.y;
+  __device__ Stretches(Planes planes, Sides size, Range<int> depths, Range<int> rows) {
+    width = size.width;
+    slice = size.height * width;
+    plane = size.depth * slice;
+    const bool whole_rows = rows.end - rows.begin == size.height;
     start = Long{planes.first} * plane + depths.begin * slice + rows.begin * width;
     lane_step = Long{planes.per_lane} * plane;
     total = Long{planes.in_all} * plane;
     length =
         whole_rows ? (planes.count - 1) * plane + (depths.end - depths.begin) * slice : (rows.end - rows.begin) * width;
     pieces = whole_rows ? 1 : depths.end - depths.begin;
+    // Pieces are packed, but for what keeps each aligned in the slot as it is in the tensor.
     pitch = whole_rows ? slice : length + (slice - length) % kSkew;
     origin = depths.begin * pitch + rows.begin * width;
   }

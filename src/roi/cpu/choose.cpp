@@ -26,7 +26,7 @@ constexpr Rule<Problem> kForward[] = {
 };
 
 constexpr Rule<Problem> kBackward[] = {
-    {kPushBandsStaged, repays_staging, "a band is summed as vectors of channels"},
+    {kPushBandsStaged, repays_staging, "a band is summed in a tile, as vectors of channels, whatever the layout"},
     {kPushBandsStrided, always, "a box's channels share its geometry"},
     last_resort(kPortable),
 };

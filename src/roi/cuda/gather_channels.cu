@@ -187,7 +187,8 @@ __global__ void __launch_bounds__(kMostThreads, 4)
   if (kTracks) copy_out<V>(turned_winners, tensors.winners + first_output, channels * bins, slabs);
 }
 
-// Room for the lists of any box that lies on the map, up to a limit.
+// Room for the lists of any box that lies on the map, up to a limit. With adaptive sampling the bins share out a side
+// of the map, and each reads a few pixels beyond its share.
 int list_room(const Params& p) {
   constexpr Long kMostTaps = 768;
   const Long bins = greater(p.bins_y, p.bins_x);
@@ -223,6 +224,11 @@ void launch_pooling(const Context& context, const Problem& problem, const Params
   const Long wanted =
       lesser(lesser(kItemsPerBlock / bins, all_groups * p.boxes / kBusyBlocks), kWantedTurnBytes / turn_bytes(problem));
   const Long groups = clamped(wanted / per_line * per_line, per_line, lesser(all_groups, room));
+  // Whether each slab of each box starts on a vector of the output, and on one of the winners, which are four int32.
+  const bool outputs_are_vectors = p.channels * bins % V == 0 && cuda::is_aligned(tensors.output, cuda::kVectorBytes);
+  const bool winners_are_vectors = p.channels * bins % 4 == 0 && groups * V * bins % 4 == 0 &&
+                                   cuda::is_aligned(tensors.winners, cuda::kVectorBytes) &&
+                                   (p.has_winners == 0 || V % 4 == 0);
   const Slabs slabs{cuda::Divider(ceil_div(all_groups, groups)),
                     cuda::Divider(per_line),
                     cuda::Divider(bins),
@@ -230,10 +236,7 @@ void launch_pooling(const Context& context, const Problem& problem, const Params
                     static_cast<int>(groups),
                     list_room(p),
                     static_cast<int>(groups * turn_bytes(problem)),
-                    p.channels * bins % cuda::kVectorLength<T> == 0 && p.channels * bins % 4 == 0 &&
-                        cuda::is_aligned(tensors.output, cuda::kVectorBytes) &&
-                        cuda::is_aligned(tensors.winners, cuda::kVectorBytes) && groups * V * bins % 4 == 0 &&
-                        (p.has_winners == 0 || V % 4 == 0)};
+                    outputs_are_vectors && winners_are_vectors};
   const Long items = groups * bins;
   const Long threads = ceil_div<Long>(ceil_div(items, ceil_div<Long>(items, kMostThreads)), cuda::kWarp) * cuda::kWarp;
   const auto kernel = p.method != kPool    ? gather_channels<T, false, false>

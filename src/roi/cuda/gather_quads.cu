@@ -6,6 +6,8 @@
 //             along each list and combine at the end.
 // Cost:       a bin is read again by every quad that it meets, mostly from the cache; many boxes on one tile make that
 //             block the slowest.
+//
+// Each box is first copied to a slot (see patches.cuh). To bound that memory, the boxes may go in several rounds.
 #include "roi/cuda/patches.cuh"
 #include "roi/cuda/quads.cuh"
 #include "roi/cuda/repack.cuh"
@@ -139,7 +141,7 @@ __device__ void add_batch(const Params& p, const Tiling<T>& tiling, const Tile& 
                           Lists<Wide<T>>& lists, Sums<T>& sums) {
   const int quad = threadIdx.x / cuda::kWarp;
   const int lane = cuda::lane_number();
-  const Range<int> rows = weights.bins_on(min(lane, boxes - 1), kQuads);
+  const Range<int> rows = weights.bins_on_rows(min(lane, boxes - 1));
   const Range<int> columns = weights.bins_on(min(lane, boxes - 1), quad);
   const int own = lane < boxes ? (rows.end - rows.begin) * (columns.end - columns.begin) : 0;
   const int before = cuda::sum_over_lanes_below(own);

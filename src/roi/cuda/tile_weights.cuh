@@ -55,6 +55,8 @@ struct TileWeights {
     }
   }
 
+  // The bins of a box that weigh on a quad's pair of columns, or on the tile's pair of rows, which is listed last.
+  __device__ Range<int> bins_on_rows(int slot) const { return bins_on(slot, kQuads); }
   __device__ Range<int> bins_on(int slot, int pair) const {
     const Range<int> bins = reaching[slot * (kQuads + 1) + pair];
     return {min(bins.begin, bins.end), bins.end};

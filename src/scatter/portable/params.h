@@ -44,7 +44,8 @@ struct Params {
 
 template <class P>
 MP_FN Offsets walked_offsets(P p, Long outer) {
-  return p->outer_walk.rank > 0 ? offsets_at(&p->outer_walk, outer) : Offsets{0, 0};
+  if (p->outer_walk.rank > 0) return offsets_at(&p->outer_walk, outer);
+  return {0, 0};
 }
 
 template <class P>

@@ -1,4 +1,7 @@
 // Reads the index a row at a time, in loops that the compiler turns into vectors.
+// Owner:      a task owns a block of entries.
+// Repeatable: nothing is summed, and the sort that follows is stable.
+// Cost:       the index is read once.
 #include "scatter/cpu/simd/keys.h"
 
 namespace millpond::scatter::tuned {
