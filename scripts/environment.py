@@ -39,6 +39,7 @@ NEEDS = {
         "jax": "jax",
         "onnxscript": "onnxscript",
         "build": "build",
+        "ziglang": "ziglang",
     },
     "lint": BUILD | {"ruff": "ruff", "mypy": "mypy", "matplotlib": "matplotlib"},
 }

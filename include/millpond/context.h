@@ -28,6 +28,7 @@ struct MetalLaunch {
   std::vector<const void*> buffers;  ///< Addresses within the call's tensors and workspace; null if unused.
   std::vector<std::int64_t> params;
   std::int64_t threads = 0;
+  std::int64_t group_size = 0;  ///< The threads that each threadgroup must have, or 0 if any number will do.
 };
 
 /// Metal operators run nothing themselves: they hand their dispatches to the caller, in order.

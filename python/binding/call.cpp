@@ -139,7 +139,7 @@ void Call::adopt_device(nb::handle array, const void* exchange, int device_type,
     metal_queue_.submit = [this](const MetalLaunch& launch) {
       nb::list addresses;
       for (const void* buffer : launch.buffers) addresses.append(reinterpret_cast<std::uintptr_t>(buffer));
-      metal_session_.attr("submit")(name_, launch.kernel, addresses, launch.params, launch.threads);
+      metal_session_.attr("submit")(name_, launch.kernel, addresses, launch.params, launch.threads, launch.group_size);
     };
     context.device = DeviceType::kMetal;
     context.metal = &metal_queue_;

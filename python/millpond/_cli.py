@@ -37,7 +37,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _check(args: argparse.Namespace) -> int:
     print(f"millpond {millpond.__version__}, {'with' if _core.built_with_cuda() else 'without'} CUDA kernels")
-    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    print(f"Python {platform.python_version()} on {platform.platform()}")
     print(f"CPU instruction set: {_core.instruction_set()}")
     if importlib.util.find_spec("torch") is not None:
         return int(importlib.import_module("millpond._torch.check").check_devices(FAMILIES, args.full))
@@ -67,7 +67,7 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("arguments", nargs=argparse.REMAINDER)
     run.set_defaults(command=_run)
     check = commands.add_parser("check", help="print versions and test each device")
-    check.add_argument("--full", action="store_true", help="on a Mac, test each Metal kernel now, not on first use")
+    check.add_argument("--full", action="store_true", help="also time a few layers, and on a Mac test every kernel")
     check.set_defaults(command=_check)
     bench = commands.add_parser("bench", help="time millpond beside its peers")
     bench.add_argument("--device", help="cpu, cuda or mps; by default a GPU if there is one")

@@ -3,6 +3,7 @@
 
 #include "graph/portable/products.h"
 #include "graph/problem.h"
+#include "runtime/sharing.h"
 #include "runtime/sorting.h"
 
 namespace millpond::graph {
@@ -10,7 +11,7 @@ namespace millpond::graph {
 MP_KERNEL(Keys, graph_keys);
 MP_KERNEL(Neighbours, graph_neighbours);
 MP_KERNEL(ToNodes, graph_to_nodes);
-MP_KERNEL(ToEdges, graph_to_edges);
+MP_GROUP_KERNEL(ToEdges, graph_to_edges, Meeting<Wide<T>>);
 
 template <class Launcher>
 void run_sort(const Context& context, const SortProblem& problem) {
@@ -57,19 +58,25 @@ void launch_to_nodes(Launcher& launcher, const Problem& given) {
   });
 }
 
+template <class T, class Launcher>
+void launch_to_edges(Launcher& launcher, const Problem& given) {
+  const Params& p = given.params;
+  SharedLaunch<ToEdges, T, Launcher> shared(
+      {p.entries * weights_per_edge(&p), 1, {p.weighs_columns != 0 ? 1 : p.depth, 1, 1}, false});
+  const auto carve = [&](Carver& carver) { shared.carve(carver); };
+  run_with_stand_ins(launcher, given, carve, [&](const Problem& problem) {
+    const auto in = problem.inputs<T>();
+    shared.run(launcher, p, in.at_neighbours, in.at_owners, in.sorted, in.saved_x, in.saved_weight, in.saved_out,
+               in.saved_ties, problem.result<T>());
+  });
+}
+
 template <class Launcher>
-void run_portable(const Context& context, const Problem& given) {
+void run_portable(const Context& context, const Problem& problem) {
   Launcher launcher(context);
-  with_float_type(given.dtype, [&](auto element) {
+  with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
-    if (given.to != kEdges) return launch_to_nodes<T>(launcher, given);
-    run_with_stand_ins(launcher, given, [&](const Problem& problem) {
-      const Params& p = problem.params;
-      const auto in = problem.inputs<T>();
-      launcher.template launch<ToEdges, T>(p.entries * weights_per_edge(&p), p, in.at_neighbours, in.at_owners,
-                                           in.sorted, in.saved_x, in.saved_weight, in.saved_out, in.saved_ties,
-                                           problem.result<T>());
-    });
+    problem.to == kEdges ? launch_to_edges<T>(launcher, problem) : launch_to_nodes<T>(launcher, problem);
   });
 }
 

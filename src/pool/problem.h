@@ -56,7 +56,7 @@ inline bool coordinates_fit_int(const Params& p) {
 }
 
 // strides.cpp
-Indexing indexing_for(const Problem& problem);
+bool offsets_fit_int(const Problem& problem);
 Five dense_strides(Five shape, bool channels_last);
 bool is_dense(Five shape, Five strides, bool channels_last);
 

@@ -17,20 +17,23 @@ bool is_dense(Five shape, Five strides, bool channels_last) {
                      [&](auto axis) { return shape.*axis <= 1 || strides.*axis == dense.*axis; });
 }
 
-Indexing indexing_for(const Problem& problem) {
+bool offsets_fit_int(const Problem& problem) {
   const Params& p = problem.params;
   const auto reach = [](Five shape, Five strides) {
     return offset_of({shape.n - 1, shape.c - 1, shape.z - 1, shape.y - 1, shape.x - 1}, strides);
   };
-  const Five outputs = problem.output_shape();
-  if (!coordinates_fit_int(p) ||
-      std::max({problem.inputs(), problem.outputs(), reach(problem.input_shape(), p.input), reach(outputs, p.output),
-                reach(outputs, p.positions), reach({p.batch, p.channels, 1, 1, 3}, p.extra)}) > kMaxCoordinate)
-    return kLong;
   // A row's offset is taken at its window's origin, which may lie in the padding.
-  if ((p.x.before + p.x.after + p.x.stride) * static_cast<double>(p.input.x) >= kMaxCoordinate) return kLong;
-  const bool is_flat = p.z.length == 1 && p.z.outputs == 1 && p.z.taps == 1 && p.z.before == 0;
-  return is_flat && p.placement == kSliding && p.y.dilation == 1 && p.x.dilation == 1 ? kPlain : kInt;
+  const auto input_fits = [&](Five strides) {
+    return reach(problem.input_shape(), strides) <= kMaxCoordinate &&
+           (p.x.before + p.x.after + p.x.stride) * static_cast<double>(strides.x) < kMaxCoordinate;
+  };
+  const Five outputs = problem.output_shape();
+  const bool extra_fits = problem.operation == Operation::kLpBackward
+                              ? input_fits(p.extra)
+                              : reach({p.batch, p.channels, 1, 1, 3}, p.extra) <= kMaxCoordinate;
+  return coordinates_fit_int(p) && input_fits(p.input) && extra_fits &&
+         std::max({problem.inputs(), problem.outputs(), reach(outputs, p.output), reach(outputs, p.positions)}) <=
+             kMaxCoordinate;
 }
 
 }  // namespace millpond::pool

@@ -4,7 +4,7 @@
 #include "core/dtype.h"
 #include "roi/portable/backward.h"
 #include "roi/problem.h"
-#include "runtime/launcher.h"
+#include "runtime/sharing.h"
 
 namespace millpond::roi {
 
@@ -12,8 +12,8 @@ MP_KERNEL(ReadBoxes, roi_read_boxes);
 MP_KERNEL(KeyBoxes, roi_key_boxes);
 MP_KERNEL(ImageStarts, roi_image_starts);
 MP_KERNEL(MaskTiles, roi_mask_tiles);
-MP_KERNEL(Forward, roi_forward);
-MP_KERNEL(Backward, roi_backward);
+MP_GROUP_KERNEL(Forward, roi_forward, Meeting<Winner<Wide<T>>>);
+MP_GROUP_KERNEL(Backward, roi_backward, Meeting<Wide<T>>);
 
 template <class T, class Visit>
 void with_row_type(const Problem& problem, Visit&& visit) {
@@ -61,36 +61,67 @@ BoxesByImage<T> group_boxes(Launcher& launcher, const Problem& problem, Carve&& 
   return grouped;
 }
 
+template <class T>
+Array<T*, kMostLevels> all_maps(const Problem& problem) {
+  Array<T*, kMostLevels> maps{};
+  for (int level = 0; level < problem.params.levels; ++level) maps.at[level] = static_cast<T*>(problem.maps[level]);
+  return maps;
+}
+
+// The host does not see the boxes, so it plans for one that is larger than the map: a quarter of each side in one bin.
+inline Reductions forward_reductions(const Params& p) {
+  const auto terms = [&](int Map::*side, int bins) -> Long {
+    if (p.sampling_ratio > 0 && !is_rounded(p.method)) return p.sampling_ratio;
+    int longest = 1;
+    for (int level = 0; level < p.levels; ++level) longest = greater(longest, p.maps[level].*side);
+    return ceil_div<Long>(longest, lesser(bins, 4));
+  };
+  const Long run = forward_run_length(&p);
+  return {
+      p.boxes * ceil_div(p.channels, run) * bins_per_box(&p),
+      lesser(p.channels, run),
+      {terms(&Map::width, p.bins_x), terms(&Map::height, p.bins_y), p.is_3d != 0 ? terms(&Map::depth, p.bins_z) : 1},
+      false};
+}
+
+// Every bin of every box may fall on one pixel, as those of padded boxes do. That is rare, so a thread may have more.
+inline Reductions backward_reductions(const Params& p) {
+  constexpr Long kMostBins = 1 << 18;
+  const bool one_bin = is_position_sensitive(p.method);
+  return {backward_runs(&p),
+          lesser<Long>(p.channels, run_length(&p)),
+          {p.boxes, one_bin ? 1 : p.bins_y, one_bin ? 1 : p.bins_x},
+          true,
+          ceil_div<Long>(kMostBins, p.bins_z)};
+}
+
 template <class T, class Launcher>
 void launch_forward(Launcher& launcher, const Problem& problem) {
-  Params params = problem.params;
+  const Params& params = problem.params;
+  SharedLaunch<Forward, T, Launcher> shared(forward_reductions(params));
   Box<Wide<T>>* boxes = nullptr;
-  carve_workspace(launcher.context(), [&](Carver& carver) { boxes = carver.take<Box<Wide<T>>>(params.boxes); });
+  carve_workspace(launcher.context(), [&](Carver& carver) {
+    boxes = carver.take<Box<Wide<T>>>(params.boxes);
+    shared.carve(carver);
+  });
   read_boxes<T>(launcher, problem, boxes);
-  for (params.level = 0; params.level < params.levels; ++params.level) {
-    const T* map = typed<T>(problem.maps[params.level]);
-    launcher.template launch<Forward, T>(problem.outputs(), params, map, boxes, typed<T>(problem.pooled),
-                                         problem.winners);
-  }
+  shared.run(launcher, params, all_maps<const T>(problem), boxes, typed<T>(problem.pooled), problem.winners);
 }
 
 template <class T, class Launcher>
 void launch_backward(Launcher& launcher, const Problem& problem) {
-  Params params = problem.params;
-  const Long words = ceil_div<Long>(params.boxes, kMaskBits);
-  Long most_tiles = 0;
-  for (int level = 0; level < params.levels; ++level) most_tiles = greater(most_tiles, mask_tiles(params.maps[level]));
+  const Params& params = problem.params;
+  SharedLaunch<Backward, T, Launcher> shared(backward_reductions(params));
+  const Long words = tiles_before(&params, params.levels) * ceil_div<Long>(params.boxes, kMaskBits);
   unsigned* masks = nullptr;
-  const BoxesByImage<T> grouped =
-      group_boxes<T>(launcher, problem, [&](Carver& carver) { masks = carver.take<unsigned>(most_tiles * words); });
+  const BoxesByImage<T> grouped = group_boxes<T>(launcher, problem, [&](Carver& carver) {
+    masks = carver.take<unsigned>(words);
+    shared.carve(carver);
+  });
+  launcher.template launch<MaskTiles, Wide<T>>(words, params, grouped.boxes, grouped.sort.order, masks);
   const T* grad_output = typed<T>(problem.pooled);
-  for (params.level = 0; params.level < params.levels; ++params.level) {
-    launcher.template launch<MaskTiles, Wide<T>>(mask_tiles(params.maps[params.level]) * words, params, grouped.boxes,
-                                                 grouped.sort.order, masks);
-    launcher.template launch<Backward, T>(backward_threads(&params, params.maps[params.level]), params, grad_output,
-                                          problem.winners, grouped.boxes, grouped.sort.order, grouped.starts, masks,
-                                          typed<T>(problem.maps[params.level]));
-  }
+  shared.run(launcher, params, grad_output, problem.winners, grouped.boxes, grouped.sort.order, grouped.starts, masks,
+             all_maps<T>(problem));
 }
 
 template <class Launcher>

@@ -1,17 +1,19 @@
 // How portable kernels are launched. A family writes each sequence of launches once, as a template over a Launcher;
 // cpu::Launcher, cuda::Launcher and metal_plan::Launcher each provide:
 //
-//   context()                                   the call's Context
-//   launch<Kernel, T>(count, params, buffers) calls the kernel for each id in [0, count)
-//   faults()                                    the buffer to pass to report_fault
-//   raise_faults()                              raises now if this device can, before any output is written
+//   context()                                          the call's Context
+//   launch<Kernel, T>(count, params, buffers)          calls the kernel for each id in [0, count)
+//   launch_groups<Kernel, T>(groups, params, buffers)  likewise, for so many whole groups; see portable/group.h
+//   kHasGroups                                         if not, a kernel must be told to use no barrier or group memory
+//   faults()                                           the buffer to pass to report_fault
+//   raise_faults()                                     raises now if this device can, before any output is written
 //   sort_scratch_bytes(job), sort(job)
 #pragma once
 
 #include <cstddef>
 
-#include "core/portable/dialect.h"
 #include "core/workspace.h"
+#include "runtime/portable/group.h"
 
 // Wraps the portable kernel `function<T>(buffers..., params, id)` in a type that a launcher can take.
 #define MP_KERNEL(Name, function)                   \
@@ -21,6 +23,14 @@
     MP_FN static void run(Arguments... arguments) { \
       function<T>(arguments...);                    \
     }                                               \
+  }
+
+// The same for `function<T>(buffers..., shared, params, id)`. The last argument is the type of a group's memory.
+#define MP_GROUP_KERNEL(Name, function, ...) \
+  MP_KERNEL(Name##Function, function);       \
+  struct Name : Name##Function {             \
+    template <class T>                       \
+    using Shared = __VA_ARGS__;              \
   }
 
 namespace millpond {

@@ -24,7 +24,7 @@ def _clang(arguments, text):
 def _broken_rules(node, spelled, in_function):
     kind = node.get("kind", "")
     pointee = re.match(r"([^*&]*)[*&]", spelled)
-    unplaced = "__generic" in spelled or (pointee and not re.search("__(global|private)", pointee[1]))
+    unplaced = "__generic" in spelled or (pointee and not re.search("__(global|local|private)", pointee[1]))
     is_static = kind == "VarDecl" and (not in_function or "storageClass" in node)
     rules = {
         "no address space": DECLARES.search(kind) and unplaced,
@@ -41,6 +41,18 @@ def _is_recursive(calls):
         for function in leaves:
             del calls[function]
     return bool(calls)
+
+
+def constant_divisors(source):
+    """Those that the optimised code divides an integer by, other than powers of two.
+
+    Apple's compiler gets `x / 65536 % 6` wrong. PyTorch hides the dividend of such a remainder from the optimiser; we
+    have none, which this shows.
+    """
+    code = _clang(["-O2", "-S", "-emit-llvm", "-o", "-"], source.replace("[[host_name(#name)]]", ""))
+    assert code.returncode == 0, code.stderr
+    operands = re.findall(r"= [su](?:div|rem) [^,]*, ([^%].*)", code.stdout)
+    return {divisor for each in operands for divisor in map(int, re.findall(r"\b\d+", each)) if divisor & (divisor - 1)}
 
 
 def lint(source):

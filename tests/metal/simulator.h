@@ -1,15 +1,46 @@
-// Runs one Metal entry point on the CPU. simulator.py puts this in front of the shipped source.
+// Runs one Metal entry point on the CPU. simulator.py puts groups.h and then this in front of the shipped source.
 #include <cstdio>
 #include <cstdlib>
 #include <type_traits>
 #include <utility>
 
-#ifdef MP_STANDALONE
-#include <thread>
-#include <vector>
-#endif
+#include <metal_stdlib>
+
+// Basic blocks, if the compiler was asked to count them: in all, and in the thread that ran most.
+extern "C" {
+unsigned long work = 0, longest_work = 0;
+}
 
 namespace simulator {
+
+#ifdef MP_COUNT_WORK
+static unsigned long uncounted = 0;
+static unsigned long* counter = &uncounted;
+extern "C" __attribute__((no_sanitize_coverage)) void __sanitizer_cov_trace_pc() { ++*counter; }
+
+template <class Steps>
+void counted(Steps steps) {
+  unsigned long own = 0;
+  counter = &own;
+  steps();
+  counter = &uncounted;
+  work += own;
+  if (own > longest_work) longest_work = own;
+}
+
+static void wait_uncounted(int line) {
+  unsigned long* own = std::exchange(counter, &uncounted);
+  wait_at(line);
+  counter = own;
+}
+#else
+template <class Steps>
+void counted(Steps steps) {
+  steps();
+}
+
+static void wait_uncounted(int line) { wait_at(line); }
+#endif
 
 template <class Argument>
 Argument bound(void* slot) {
@@ -30,17 +61,38 @@ void call(void (*entry)(Arguments...), void** slots, unsigned id, std::index_seq
       return bound<Argument>(slots[slot]);
     }
   };
-  entry(argument(static_cast<std::enable_if<true, Arguments>*>(nullptr), Slots)...);
+  counted([&] { entry(argument(static_cast<std::enable_if<true, Arguments>*>(nullptr), Slots)...); });
 }
 
-// Threads `first`, `first + step`, ... of a shuffled order: multiplying by a prime that exceeds the count permutes
-// them.
+// Threads that have no group run in a shuffled order, and for ThreadSanitizer on four real ones.
+template <class Thread>
+void run_ungrouped(unsigned long threads, Thread run_thread) {
+  const auto run_every = [&](unsigned long step, unsigned long first) {
+    for (unsigned long turn = first; turn < threads; turn += step) run_thread(shuffled(turn, threads));
+  };
+#ifdef __SANITIZE_THREAD__
+  std::vector<std::jthread> workers;
+  for (unsigned long first = 0; first < 4; ++first) workers.emplace_back(run_every, 4, first);
+#else
+  run_every(1, 0);
+#endif
+}
+
+// Returns the rule that was broken, or null.
 template <class... Arguments>
-void run(void (*entry)(Arguments...), void** slots, unsigned long threads, unsigned long first, unsigned long step) {
-  for (unsigned long turn = first; turn < threads; turn += step) {
-    call(entry, slots, static_cast<unsigned>((turn + 7) * 2654435761ul % threads),
-         std::index_sequence_for<Arguments...>{});
+const char* run(void (*entry)(Arguments...), void** slots, unsigned long threads, unsigned long group_size) {
+  const auto run_thread = [&](unsigned long id) { call(entry, slots, id, std::index_sequence_for<Arguments...>{}); };
+  if (group_size == 0) {
+    if (group_bytes > 0) return "a kernel with threadgroup memory needs a group size";
+    return run_ungrouped(threads, run_thread), nullptr;
   }
+  if (threads % group_size != 0) return "the last threadgroup is not whole";
+  std::vector<unsigned char> poisoned(threads / group_size * group_bytes, 255);
+  const bool is_uniform = run_groups(threads / group_size, group_size, [&](unsigned long group, unsigned place) {
+    memory_of_group = poisoned.data() + group * group_bytes;
+    run_thread(group * group_size + place);
+  });
+  return is_uniform ? nullptr : "only some threads of a group reached a barrier";
 }
 
 template <class... Arguments>
@@ -50,26 +102,32 @@ constexpr int slot_count(void (* /*entry*/)(Arguments...)) {
 
 }  // namespace simulator
 
-extern "C" void simulate(void** slots, unsigned long threads, unsigned long first, unsigned long step);
+void metal::threadgroup_barrier(mem_flags /*flags*/, int line) { simulator::wait_uncounted(line); }
+
+uint metal::atomic_fetch_add_explicit(atomic_uint* word, uint amount, memory_order /*order*/) {
+  return __atomic_fetch_add(&word->value, amount, __ATOMIC_RELAXED);
+}
+
+uint metal::atomic_fetch_max_explicit(atomic_uint* word, uint least, memory_order /*order*/) {
+  uint seen = 0;
+  while (seen < least &&
+         !__atomic_compare_exchange_n(&word->value, &seen, least, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+  return seen;
+}
+
+extern "C" const char* simulate(void** slots, unsigned long threads, unsigned long group_size);
 extern "C" int slot_count();
 
-#define MP_ENTRY(name, function, T)                                                                        \
-  extern "C" void simulate(void** slots, unsigned long threads, unsigned long first, unsigned long step) { \
-    simulator::run(function<T>, slots, threads, first, step);                                              \
-  }                                                                                                        \
+#define MP_ENTRY(name, function, T)                                                                \
+  extern "C" const char* simulate(void** slots, unsigned long threads, unsigned long group_size) { \
+    return simulator::run(function<T>, slots, threads, group_size);                                \
+  }                                                                                                \
   extern "C" int slot_count() { return simulator::slot_count(function<T>); }
 
-#ifdef MP_COUNT_WORK
-// The compiler calls this in every basic block.
-extern "C" {
-unsigned long work = 0;
-__attribute__((no_sanitize_coverage)) void __sanitizer_cov_trace_pc() { ++work; }
-}
-#endif
-
 #ifdef MP_STANDALONE
-// For the sanitizers, which want a process of their own. Reads the threads, the storages and a (storage, offset) per
-// slot from the standard input, runs the kernel on four threads, and writes the storages back.
+// For the sanitizers, which want a process of their own. Reads the threads, the group size, the storages and a
+// (storage, offset) per slot from the standard input, runs the kernel, and writes the storages back.
 int main() {
   const auto read = [] {
     unsigned long value = 0;
@@ -77,6 +135,7 @@ int main() {
     return value;
   };
   const unsigned long threads = read();
+  const unsigned long group_size = read();
   std::vector<std::vector<char>> storages(read());
   for (auto& storage : storages) {
     storage.resize(read());
@@ -87,9 +146,7 @@ int main() {
     char* storage = storages.at(read()).data();
     slot = storage + read();
   }
-  std::vector<std::thread> workers;
-  for (unsigned long first = 0; first < 4; ++first) workers.emplace_back(simulate, slots.data(), threads, first, 4);
-  for (std::thread& worker : workers) worker.join();
+  if (const char* broken = simulate(slots.data(), threads, group_size)) return std::fputs(broken, stderr), 1;
   for (const auto& storage : storages) std::fwrite(storage.data(), 1, storage.size(), stdout);
 }
 #endif

@@ -1,4 +1,4 @@
-"""What is particular to the Metal path: the lint, the guard, planted faults and the growth of work."""
+"""What is particular to the Metal path: the lint, the guard, the report and planted faults."""
 
 import importlib.resources
 import math
@@ -9,12 +9,13 @@ import sys
 import pytest
 import torch
 from conformance import roi_cases, scatter_cases
-from lint import lint
-from simulator import Simulator, simulating
+from lint import constant_divisors, lint
+from simulator import Simulator, simulating, unguarded
 
 import millpond
 from millpond import _cli, _metal_source
-from millpond._torch import routes_pool, runtime
+from millpond._bench import workloads
+from millpond._torch import routes_pool, runtime, sample_layers
 
 needs_clang = pytest.mark.skipif(shutil.which("clang") is None, reason="the lint needs clang")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator and the lint are built for Linux")
@@ -31,6 +32,13 @@ def test_every_kernel_passes_the_lint(path):
 
 
 @needs_clang
+def test_no_kernel_divides_by_a_constant_that_apple_may_get_wrong():
+    source = _metal_source.source_of(*(name for name in _metal_source.kernels() if name.endswith("32")))
+    assert constant_divisors(source) == set()
+    assert constant_divisors(replacing("number % (kMaskTile * kMaskTile)", "number / 65536 % 6")(source)) == {6}
+
+
+@needs_clang
 @pytest.mark.parametrize(
     ("code", "complaint"),
     [
@@ -40,7 +48,7 @@ def test_every_kernel_passes_the_lint(path):
         ("void f(constant int* p) { *p = 0; }", "error:"),
         ("void f(device int* p) { thread int* q = p; }", "error:"),
         ("#include <cmath>", "error:"),
-        ("void f() { threadgroup_barrier(0); }", "error:"),
+        ("void f(device int* p) { threadgroup int* q = p; }", "error:"),
         ("float f(float x) { return x * 0.5; }", "double"),
         ("void f(long long x) {}", "long long"),
         ("void g(); void f() { g(); } void g() { f(); }", "recursion"),
@@ -64,8 +72,11 @@ def replacing(old, new):
 
 
 BROKEN_POOLS = {
-    "does_not_compile": (replacing("T best = lowest<T>();", "T best = ;"), "SyntaxError"),
-    "gives_wrong_values": (replacing("T best = lowest<T>();", "T best = lowest<T>(); input += at.x == 1;"), "differs"),
+    "does_not_compile": (replacing("best_rank[c] = rank;", "best_rank[c] = ;"), "SyntaxError"),
+    "gives_wrong_values": (
+        replacing("best_rank[c] = rank;", "best_rank[c] = rank / 2 + (x == 1) * rank / 2;"),
+        "differs",
+    ),
 }
 
 
@@ -86,17 +97,40 @@ def test_the_guard_keeps_a_broken_family_from_users(edit, reason):
         assert len(warned) == 1
 
 
-def test_every_kernel_has_a_self_test_that_reaches_it():
-    simulator = Simulator()
+@pytest.fixture
+def small_layers(monkeypatch):
+    layers = [
+        workloads.pool("stem", "max_pool2d", (1, 4, 9, 9), 3),
+        workloads.roi("head", "roi_align", (1, 4, 9, 9), 8, 8, (16, 32), 2),
+        workloads.scatter("sum", "sum", 800, 4, 9, "skewed"),
+    ]
+    monkeypatch.setattr(sample_layers, "LAYERS", layers)
+
+
+def test_the_full_check_reaches_every_kernel_and_times_some_layers(small_layers, capsys):
+    simulator, count = Simulator(), len(_metal_source.kernels())
     with simulating(simulator):
         assert _cli.main(["check", "--full"]) == 0
     assert simulator.guarded.passed == _metal_source.kernels().keys()
+    report = capsys.readouterr().out
+    assert f"{count} of {count} Metal kernels match the CPU" in report
+    assert re.findall(r"^  (\w+/\w+) \[.*\] +\d+ +\d+$", report, re.M)[:3] == ["pool/stem", "roi/head", "scatter/sum"]
+
+
+def test_the_full_check_names_a_faulty_kernel(small_layers, capsys):
+    def spoil(source):
+        return source.replace("1 / norm);", "2 / norm);") if "MP_ENTRY(lp_pool_forward_float16" in source else source
+
+    with simulating(Simulator(spoil)):
+        assert _cli.main(["check", "--full"]) == 1
+    named = set(re.findall(r"^  (\w+): result .* differs", capsys.readouterr().out, re.M))
+    assert named == {f"lp_pool_{step}_float16" for step in ("forward", "factors", "backward")}, "they share a self-test"
 
 
 def test_a_kernel_is_tested_on_its_first_use_and_not_before():
     x = torch.rand(1, 2, 6, 6)
     expected = torch.nn.functional.lp_pool2d(x, 2, 2)
-    simulator = Simulator(replacing("1 / norm));", "2 / norm));"))
+    simulator = Simulator(replacing("1 / norm);", "2 / norm);"))
     with simulating(simulator):
         millpond.max_pool2d(x, 2)
         assert len(simulator.libraries) == 4 * (not simulator.sanitizers)
@@ -113,11 +147,6 @@ def test_a_compiler_may_make_the_first_call():
         total = torch.compile(lambda x: x.index_add(0, index, x), backend="aot_eager", fullgraph=True)
         assert total(torch.ones(2)).tolist() == [1, 3]
     assert simulator.guarded.fault_in("scatter") is None
-
-
-def unguarded(simulator):
-    simulator.guarded.fault_in = simulator.guarded.fault_in_kernel = lambda name: None
-    return simulating(simulator)
 
 
 def test_surplus_threads_do_nothing():
@@ -152,25 +181,56 @@ def test_planted_32_bit_truncation_is_caught():
         scatter_cases.case_scatter_int64_extremes(millpond, "cpu")
 
 
-def roi_step(scale):
-    x, corners = torch.randn(1, 2, 64, 64, requires_grad=True), torch.rand(100 * scale, 2) * 56
-    millpond.roi_align(x, [torch.cat([corners, corners + 6], 1)], 3, sampling_ratio=2).sum().backward()
+def sort_and_share():
+    """Meets every barrier, in problems whose answers are exact."""
+    index = torch.arange(5000) ** 2 % 400
+    assert torch.equal(millpond.ScatterPlan(index, 400)._sorted.flatten()[5000:], index.argsort(stable=True).int())
+    x = torch.arange(8 * 1600.0).view(1, 8, 40, 40) % 977
+    assert torch.equal(millpond.max_pool2d(x, 40).flatten(), x.flatten(2).amax(2)[0])
+    assert torch.equal(millpond.avg_pool2d(x, 40, divisor_override=1).flatten(), x.flatten(2).sum(2)[0])
 
 
-def scatter_step(scale):
-    src = torch.randn(20000 * scale, requires_grad=True)
-    millpond.index_add(torch.zeros(500), 0, (torch.rand(len(src)) ** 4 * 500).long(), src).sum().backward()
+def editing_barrier(number, statement):
+    """Puts a statement in the place of one barrier of the source."""
+    places = [(path, found.start()) for path in BARRIER_FILES for found in re.finditer(BARRIER, path.read_text())]
+    path, start = places[number]
+    before = path.read_text()[:start]
+    return replacing(before[-200:] + "MP_BARRIER();", before[-200:] + statement)
 
 
-@pytest.mark.parametrize(("step", "limit"), [(roi_step, 15), (scatter_step, 20)], ids=["boxes", "rows"])
-def test_work_grows_almost_linearly(step, limit):
-    simulator, work = Simulator(counts_work=True), []
-    with unguarded(simulator):
-        for scale in (1, 10):
-            before = simulator.work()
-            step(scale)
-            work.append(simulator.work() - before)
-    assert 5 < work[1] / work[0] <= limit
+BARRIER = r"MP_BARRIER\(\);"
+BARRIER_FILES = sorted(FILES[0].parents[2].glob("*/portable/*.h"))
+BARRIERS = range(sum(len(re.findall(BARRIER, path.read_text())) for path in BARRIER_FILES))
+
+
+@pytest.mark.parametrize("number", [0, 7])
+def test_a_planted_missing_barrier_is_caught(number):
+    with unguarded(Simulator(sanitizers="")):
+        sort_and_share()
+    with unguarded(Simulator(editing_barrier(number, ""), sanitizers="address")), pytest.raises(AssertionError):
+        sort_and_share()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", BARRIERS)
+def test_thread_sanitizer_finds_a_race_without_any_one_barrier(number):
+    with (
+        unguarded(Simulator(editing_barrier(number, ""), sanitizers="thread")),
+        pytest.raises(AssertionError, match="data race"),
+    ):
+        sort_and_share()
+
+
+def test_a_planted_barrier_that_only_some_threads_reach_is_caught():
+    edit = editing_barrier(0, "if (me.place_in_team < 2 * stay) MP_BARRIER();")
+    with unguarded(Simulator(edit, sanitizers="")), pytest.raises(AssertionError, match="only some threads"):
+        sort_and_share()
+
+
+def test_planted_excess_of_threadgroup_memory_is_caught():
+    edit = replacing("kMostDigitBits = 9", "kMostDigitBits = 10")
+    with unguarded(Simulator(edit)), pytest.raises(SyntaxError, match="at most 32 KB"):
+        sort_and_share()
 
 
 def test_float64_is_refused():

@@ -7,7 +7,7 @@ import torch
 
 import millpond
 from millpond import _core, _metal_source
-from millpond._torch import adapter, definitions, runtime, self_test
+from millpond._torch import adapter, definitions, runtime, sample_layers, self_test
 
 
 def _cpu_fault(family: str) -> str | None:
@@ -34,13 +34,15 @@ def _fault(family: str, device: str) -> str | None:
     )
 
 
-def _faults_in_metal_kernels() -> list[str]:
-    guarded = runtime.guarded_metal()
-    return [f"{name}: {fault}" for name in _metal_source.kernels() if (fault := guarded.fault_in_kernel(name))]
+def _report_metal_kernels() -> list[str]:
+    guarded, names = runtime.guarded_metal(), _metal_source.kernels()
+    faults = [f"{name}: {fault}" for name in names if (fault := guarded.fault_in_kernel(name))]
+    print(f"  {len(names) - len(faults)} of {len(names)} Metal kernels match the CPU", *faults, sep="\n  ", flush=True)
+    return faults
 
 
 def check_devices(families: Sequence[str], is_full: bool) -> bool:
-    """Prints a line per device, and returns whether any had a fault."""
+    """Prints a line per device, and in full its faulty kernels and some times. Returns whether any had a fault."""
     print(f"torch {torch.__version__}", flush=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="millpond has no native adapter")
@@ -48,11 +50,14 @@ def check_devices(families: Sequence[str], is_full: bool) -> bool:
     print(f"adapter: {native.path if native else f'none, as {adapter.absence}'}")
     devices = {"cpu": f"{torch.get_num_threads()} threads"}
     devices |= {f"cuda:{number}": torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())}
-    devices |= {"mps": "Metal"} if torch.backends.mps.is_available() else {}
+    devices |= {"mps": torch.backends.mps.get_name()} if torch.backends.mps.is_available() else {}
     faults = []
     for device, description in devices.items():
         found = [f"{family}: {fault}" for family in families if (fault := _fault(family, device))]
-        found += _faults_in_metal_kernels() if is_full and runtime.is_metal(torch.empty(0, device=device)) else []
-        print(f"{device} ({description}): {'; '.join(found) or 'ok'}")
+        print(f"{device} ({description}): {'; '.join(found) or 'ok'}", flush=True)
         faults += found
+        if is_full and runtime.is_metal(torch.empty(0, device=device)):
+            faults += _report_metal_kernels()
+        for line in sample_layers.lines(device) if is_full and not found else ():
+            print(line, flush=True)
     return bool(faults)

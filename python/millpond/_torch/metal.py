@@ -89,8 +89,11 @@ class Call:
             return self._device.unused
         return self._device.unused.new_empty(0).set_(self._storages[number - 1], offset, (size,), (1,))
 
-    def submit(self, operator: str, kernel: str, addresses: Sequence[int], params: list[int], threads: int) -> None:
+    def submit(
+        self, operator: str, kernel: str, addresses: Sequence[int], params: list[int], threads: int, group_size: int
+    ) -> None:
         self._before_launch(kernel)
         if self.faults in addresses:
             self._device.suspect(operator)
-        self._device.kernel(kernel)(*map(self._buffer_at, addresses), params, threads=threads)
+        grid = {"threads": threads} | ({"group_size": group_size} if group_size else {})
+        self._device.kernel(kernel)(*map(self._buffer_at, addresses), params, **grid)

@@ -15,7 +15,14 @@ from millpond._windows import Divisor, InputForm, Windows
 _Place = Callable[[Tensor], Tensor]
 _Problem = Callable[[_core.Runtime, _Place, torch.dtype], Iterator[Tensor]]
 _Result = TypeVar("_Result")
-_WINDOWS = Windows(2, "sliding", kernel_size=[3], stride=[2], padding=[1], ceil_mode=True)
+# Few channels; runs of channels, in windows that a team shares; and a window that takes several groups.
+_POOLS = [
+    ((2, 3, 7, 9), Windows(2, "sliding", kernel_size=[3], stride=[2], padding=[1], ceil_mode=True)),
+    ((1, 11, 12, 13), Windows(2, "sliding", kernel_size=[7], stride=[1], padding=[2])),
+    ((1, 1, 520, 520), Windows(2, "sliding", kernel_size=[520], stride=[520], padding=[0])),
+]
+# Spreads a few keys over two digits of the sort.
+_KEY_GAP, _KEYS = 131, 600
 
 
 def _values(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -26,34 +33,35 @@ def _values(dtype: torch.dtype, *shape: int) -> Tensor:
     return steps > 5 if dtype == torch.bool else (steps * (2**55 + 1)).to(dtype)
 
 
-def _image(place: _Place, dtype: torch.dtype) -> Tensor:
-    return place(_values(dtype, 2, 7, 9, 3)).permute(0, 3, 1, 2)
+def _image(place: _Place, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    return place(_values(dtype, shape[0], *shape[2:], shape[1])).permute(0, 3, 1, 2)
 
 
 def _maximum(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
-    x = _image(place, dtype)
-    largest, winners = _core.max_pool(runtime, x, None, "winners", _WINDOWS)
-    yield largest
-    if dtype.is_floating_point:
-        yield _core.max_pool_backward(runtime, largest, winners, InputForm(x.shape, True), _WINDOWS)
+    for shape, windows in _POOLS:
+        largest, winners = _core.max_pool(runtime, _image(place, dtype, shape), None, "winners", windows)
+        yield largest
+        if dtype.is_floating_point:
+            yield _core.max_pool_backward(runtime, largest, winners, InputForm(shape, True), windows)
 
 
 def _average(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
-    x = _image(place, dtype)
-    yield _core.avg_pool(runtime, x, Divisor(False), _WINDOWS)
-    if dtype.is_floating_point:
-        grad = place(_values(dtype, 2, 3, 4, 5))
-        yield _core.avg_pool_backward(runtime, grad, Divisor(False), InputForm(x.shape), _WINDOWS)
+    for shape, windows in _POOLS:
+        yield (mean := _core.avg_pool(runtime, _image(place, dtype, shape), Divisor(False), windows))
+        if dtype.is_floating_point:
+            grad = place(_values(dtype, *mean.shape))
+            yield _core.avg_pool_backward(runtime, grad, Divisor(False), InputForm(shape), windows)
 
 
 def _norm(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
-    x = _image(place, dtype)
-    yield _core.lp_pool(runtime, x, 4, _WINDOWS)
-    yield _core.lp_pool_backward(runtime, place(_values(dtype, 2, 3, 4, 5)), x, 4, _WINDOWS)
+    for shape, windows in _POOLS:
+        x = _image(place, dtype, shape)
+        yield (norm := _core.lp_pool(runtime, x, 4, windows))
+        yield _core.lp_pool_backward(runtime, place(_values(dtype, *norm.shape)), x, 4, windows)
 
 
 def _unpooling(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
-    x = _image(place, dtype)
+    x = _image(place, dtype, _POOLS[0][0])
     indices = place(torch.arange(x.numel(), device="cpu").view(x.shape) ** 2 % 200)
     yield (unpooled := _core.max_unpool(runtime, x, indices, (14, 18), False))
     yield _core.max_unpool(runtime, unpooled, indices, x.shape[2:], True)
@@ -67,17 +75,18 @@ def _roi(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[
             [[1, 1.25, 0.75, 7.5, 6.25], [0, -2, 3, 5.25, 12], [1, 0, 0, 10, 8]] * 12, dtype=torch.float32, device="cpu"
         )
     )
-    for method in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"):
-        how = RoiOptions(method, [1.0], 2)
+    for method, ratio in (("roi_align", 2), ("roi_align", 7), ("roi_pool", 2), ("ps_roi_align", 2), ("ps_roi_pool", 2)):
+        how = RoiOptions(method, [1.0], ratio)
         boxes = boxes.to(dtype) if method.startswith("ps_") else boxes  # Each dtype of boxes has its own kernels.
-        output, winners = _core.roi_forward(runtime, [x], boxes, (2, 2), method == "roi_pool", how)
+        size = (6, 6) if ratio == 7 else (2, 2)  # Teams then share the samples, and the boxes.
+        output, winners = _core.roi_forward(runtime, [x], boxes, size, method == "roi_pool", how)
         yield output
         yield from _core.roi_backward(runtime, output, boxes, winners, [x.shape], False, how)
 
 
 def _scatter(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
-    base, src = place(_values(dtype, 6, 2)), place(_values(dtype, 2100, 2))
-    index = place((torch.arange(2100, device="cpu") ** 2 % 7 % 5).view(-1, 1))
+    base, src = place(_values(dtype, _KEYS, 2)), place(_values(dtype, 2100, 2))
+    index = place((torch.arange(2100, device="cpu") ** 2 % 7 % 5 * _KEY_GAP).view(-1, 1))
     for reduce in ("sum", "amax", "amin"):
         how = ScatterOptions("self-test", 0, reduce)
         out, record, plan = _core.scatter_reduce(runtime, base, index, src, None, None, True, how)
@@ -103,9 +112,10 @@ def _subscripts(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> It
 
 def _graph(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
     dtype = dtype if dtype.is_floating_point else torch.float32
-    counts, numbers = GraphCounts(7, 2100, 6), torch.arange(2100, device="cpu")
-    x, weight = place(_values(dtype, 7, 2, 3)), place(_values(dtype, 2100, 2))
-    by_target = _core.sort_edges(runtime, place(numbers % 7), place(numbers**2 % 7 % 5), counts.sources, counts.targets)
+    counts, numbers = GraphCounts(7, 2100, _KEYS), torch.arange(2100, device="cpu")
+    x, weight = place(_values(dtype, 7, 2, 35)), place(_values(dtype, 2100, 2))
+    targets = numbers**2 % 7 % 5 * _KEY_GAP
+    by_target = _core.sort_edges(runtime, place(numbers % 7), place(targets), counts.sources, counts.targets)
     by_source = _core.reverse_edges(runtime, by_target, counts)
     out, ties = _core.aggregate_extremes(runtime, x, weight, by_target, counts, "amax")
     yield out
@@ -132,7 +142,8 @@ _BY_KERNEL: dict[str, _Problem] = {
     "copy": _copy,
     "scatter_subscripts": _subscripts,
     "scatter": _scatter,
-    "merge": _scatter,
+    "sort_rank": _roi,
+    "sort": _scatter,
     "graph": _graph,
 }
 

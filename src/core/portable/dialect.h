@@ -18,6 +18,9 @@
 #ifdef __CUDA_ARCH__
 #define MP_UNROLL _Pragma("unroll")
 #define MP_NO_UNROLL _Pragma("unroll 1")
+#elif defined(__METAL_VERSION__)
+#define MP_UNROLL _Pragma("clang loop unroll(full)")
+#define MP_NO_UNROLL
 #else
 #define MP_UNROLL
 #define MP_NO_UNROLL
@@ -87,6 +90,18 @@ MP_FN constexpr T ceil_div(T numerator, T denominator) {
   return (numerator + denominator - 1) / denominator;
 }
 
+template <class Int>
+struct Division {
+  Int quotient, remainder;
+};
+
+// For numbers that are not negative. A GPU divides in 32 bits many times faster than in 64.
+MP_FN Division<int> divide(int number, int divisor) { return {number / divisor, number % divisor}; }
+MP_FN Division<Long> divide(Long number, Long divisor) {
+  const Long quotient = (number | divisor) >> 32 == 0 ? Long(unsigned(number) / unsigned(divisor)) : number / divisor;
+  return {quotient, number - quotient * divisor};
+}
+
 // For a word that is not 0.
 MP_FN int trailing_zeros(unsigned word) {
 #if defined(__CUDA_ARCH__)
@@ -97,6 +112,21 @@ MP_FN int trailing_zeros(unsigned word) {
   return __builtin_ctz(word);
 #endif
 }
+
+MP_FN int ones_in(unsigned word) {
+#if defined(__CUDA_ARCH__)
+  return __popc(word);
+#elif defined(__METAL_VERSION__)
+  return static_cast<int>(metal::popcount(word));
+#else
+  return __builtin_popcount(word);
+#endif
+}
+
+template <class T, int kCount>
+struct Array {
+  T at[kCount];
+};
 
 template <class Int>
 struct Range {

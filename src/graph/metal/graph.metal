@@ -35,6 +35,8 @@ kernel void run_graph_to_nodes(device const T* at_neighbours, device const T* at
 template <class T>
 kernel void run_graph_to_edges(device const T* at_neighbours, device const T* at_owners, device const unsigned* sorted,
                                device const T* saved_x, device const T* saved_weight, device const T* saved_out,
-                               device const unsigned* saved_ties, device T* result, MP_LAUNCH(graph::Params)) {
-  MP_RUN(graph::graph_to_edges, at_neighbours, at_owners, sorted, saved_x, saved_weight, saved_out, saved_ties, result);
+                               device const unsigned* saved_ties, device T* result, device float* parts,
+                               MP_LAUNCH(WithSharing<graph::Params>)) {
+  MP_RUN_GROUP(graph::graph_to_edges, Meeting<float>, at_neighbours, at_owners, sorted, saved_x, saved_weight,
+               saved_out, saved_ties, result, parts);
 }

@@ -1,11 +1,12 @@
 // The sums of graph/products.h, and the extremes of messages.
-// Owner:      one thread per element of the result.
+// Owner:      one thread per element of the result. Several may share the columns of an edge's.
 // Repeatable: the sort is stable, and a group is combined in an order that depends only on where it lies in it.
 // Cost:       long groups are reduced in chunks first, as in scatter/portable/forward.h.
 #ifndef MILLPOND_GRAPH_PORTABLE_PRODUCTS_H
 #define MILLPOND_GRAPH_PORTABLE_PRODUCTS_H
 
 #include "graph/portable/params.h"
+#include "runtime/portable/sharing.h"
 #include "scatter/portable/forward.h"
 
 namespace millpond {
@@ -52,9 +53,10 @@ MP_FN void graph_to_nodes(In at_neighbours, In at_edges, Keys sorted, Keys targe
   const Inputs<In, Keys> in = {at_neighbours, at_edges,     at_neighbours, sorted,    target_starts,
                                saved_x,       saved_weight, saved_out,     saved_ties};
   const int reduce = p->finds_extremes != 0 ? p->reduce : int(scatter::kSum);
-  const Long row = id / p->depth;
-  const Long owner = row / p->heads;
-  const Column column = {row - owner * p->heads, id - row * p->depth};
+  const Division<Long> row = divide(id, p->depth);
+  const Division<Long> head = divide(row.quotient, p->heads);
+  const Long owner = head.quotient;
+  const Column column = {head.remainder, row.remainder};
   const Range<Long> members = members_of(sorted, p, owner);
   scatter::Partial<Wide<T>> total = scatter::no_members<Wide<T>>(reduce);
   for (Long at = members.begin; at < members.end;) {
@@ -83,25 +85,32 @@ MP_FN Long weights_per_edge(P p) {
   return p->weighs_columns != 0 ? p->depth : p->heads;
 }
 
-template <class T, class In, class Keys, class Out, class P>
+template <class T, class In, class Keys, class Out, class Parts, class Shared, class Given>
 MP_FN void graph_to_edges(In at_neighbours, In at_owners, Keys sorted, In saved_x, In saved_weight, In saved_out,
-                          Keys saved_ties, Out result, P p, Long id) {
+                          Keys saved_ties, Out result, Parts parts, Shared shared, Given given, Long id) {
+  const auto p = &given->params;
+  const Member me = member_of(&given->sharing, id);
   const Inputs<In, Keys> in = {at_neighbours, at_neighbours, at_owners, sorted,    sorted + starts_begin(p),
                                saved_x,       saved_weight,  saved_out, saved_ties};
-  const Long position = id / weights_per_edge(p);
-  const Long weight = id - position * weights_per_edge(p);
+  const Division<Long> owned = divide(me.result, weights_per_edge(p));
+  const Long position = owned.quotient, weight = owned.remainder;
   const Edge edge =
       edge_between(p, sorted[numbers_begin(p) + position], sorted[position], sorted[neighbours_begin(p) + position]);
   const Column first = p->weighs_columns != 0 ? Column{0, weight} : Column{weight, 0};
-  const Long end = edge.target >= p->slots ? 0 : p->weighs_columns != 0 ? weight + 1 : p->depth;
-  Wide<T> total = 0;
-  for (Column column = first; column.within < end; ++column.within) {
+  const Range<Long> columns = {first.within, !me.gathers || edge.target >= p->slots ? 0
+                                             : p->weighs_columns != 0               ? weight + 1
+                                                                                    : p->depth};
+  Array<Wide<T>, 1> total = {};
+  MP_FOR_SHARE(Long, within, columns, me.share.along[0]) {
+    const Column column = {first.head, within};
     const Wide<T> product = widen(T(at_neighbours[node_offset(p, edge.source, column)])) *
                             widen(T(at_owners[node_offset(p, edge.target, column)]));
-    total += scatter::shares_ties(p->reduce) ? share_if_tied<T>(in, p, edge, column, product) : product;
+    total.at[0] += scatter::shares_ties(p->reduce) ? share_if_tied<T>(in, p, edge, column, product) : product;
   }
+  total = meet(total, parts, shared, &given->sharing, me);
+  if (!me.writes) return;
   result[weight_offset(p, p->at_edges, edge.number, first)] =
-      narrow<T>(conclude(p, total, edge.target < p->slots ? edges_into(in.target_starts, edge.target) : 0));
+      narrow<T>(conclude(p, total.at[0], edge.target < p->slots ? edges_into(in.target_starts, edge.target) : 0));
 }
 
 }  // namespace graph

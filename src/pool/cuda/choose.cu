@@ -156,7 +156,7 @@ constexpr PoolRule kFractionalForward[] = {
 };
 
 constexpr PoolRule kUnpool[] = {
-    {kAtomicClaims, always, "an integer maximum needs no sort"},
+    {kAtomicClaims, always, "the driver clears the claims"},
     last_resort(kPortable),
 };
 

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int number = blockIdx.x * kBlockThreads + threadIdx.x;
   if (number >= sites.count) return;
   const Site site(layout, sites, number);
-  ParamsOf<int> p = narrowed(&given, false);
+  ParamsOf<int> p = narrowed(&given);
   p.z.dilation = p.y.dilation = p.x.dilation = 1;
   FiveOf<int> at = {site.image, site.group, site.z, site.y * kRows, site.x};
   const FiveOf<Wide<T>> drawn = samples_of<T>(buffers.extra, &p, at);
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
-bool applies(const Problem& problem) { return indexing_for(problem) != kLong; }
+bool applies(const Problem& problem) { return offsets_fit_int(problem); }
 
 void run(const Context& context, const Problem& problem) {
   const Params& p = problem.params;

@@ -8,15 +8,16 @@
 // For: floats integers
 template <class T>
 kernel void run_max_pool_forward(device const T* input, device const T* samples, device T* output, device Byte* places,
-                                 device Long* indices, MP_LAUNCH(pool::Params)) {
-  MP_RUN(pool::max_pool_forward, input, samples, output, places, indices);
+                                 device Long* indices, device pool::Best<T>* parts,
+                                 MP_LAUNCH(WithSharing<pool::Params>)) {
+  MP_RUN_GROUP(pool::max_pool_forward, Meeting<pool::Best<T>>, input, samples, output, places, indices, parts);
 }
 
 // For: floats
 template <class T>
 kernel void run_max_pool_backward(device const T* grad_output, device const Byte* places, device const Long* indices,
-                                  device T* grad_input, MP_LAUNCH(pool::Params)) {
-  MP_RUN(pool::max_pool_backward, grad_output, places, indices, grad_input);
+                                  device T* grad_input, device float* parts, MP_LAUNCH(WithSharing<pool::Params>)) {
+  MP_RUN_GROUP(pool::max_pool_backward, Meeting<float>, grad_output, places, indices, grad_input, parts);
 }
 
 // For: sizes
@@ -28,46 +29,55 @@ kernel void run_max_pool_select(device const T* input, device const Byte* places
 
 // For: floats int64
 template <class T>
-kernel void run_avg_pool_forward(device const T* input, device T* output, MP_LAUNCH(pool::Params)) {
-  MP_RUN(pool::avg_pool_forward, input, output);
+kernel void run_avg_pool_forward(device const T* input, device T* output, device Wide<T>* parts,
+                                 MP_LAUNCH(WithSharing<pool::Params>)) {
+  MP_RUN_GROUP(pool::avg_pool_forward, Meeting<Wide<T>>, input, output, parts);
 }
 
 // For: floats
 template <class T>
-kernel void run_avg_pool_backward(device const T* grad_output, device T* grad_input, MP_LAUNCH(pool::Params)) {
-  MP_RUN(pool::avg_pool_backward, grad_output, grad_input);
+kernel void run_avg_pool_backward(device const T* grad_output, device T* grad_input, device float* parts,
+                                  MP_LAUNCH(WithSharing<pool::Params>)) {
+  MP_RUN_GROUP(pool::avg_pool_backward, Meeting<float>, grad_output, grad_input, parts);
 }
 
 // For: floats
 template <class T>
-kernel void run_lp_pool_forward(device const T* input, device T* output, MP_LAUNCH(pool::Params)) {
-  MP_RUN(pool::lp_pool_forward, input, output);
+kernel void run_lp_pool_forward(device const T* input, device T* output, device float* parts,
+                                MP_LAUNCH(WithSharing<pool::Params>)) {
+  MP_RUN_GROUP(pool::lp_pool_forward, Meeting<float>, input, output, parts);
 }
 
 // For: floats
 template <class T>
 kernel void run_lp_pool_factors(device const T* grad_output, device const T* input, device float* factors,
-                                MP_LAUNCH(pool::Params)) {
-  MP_RUN(pool::lp_pool_factors, grad_output, input, factors);
+                                device float* parts, MP_LAUNCH(WithSharing<pool::Params>)) {
+  MP_RUN_GROUP(pool::lp_pool_factors, Meeting<float>, grad_output, input, factors, parts);
 }
 
 // For: floats
 template <class T>
 kernel void run_lp_pool_backward(device const float* factors, device const T* input, device T* grad_input,
-                                 MP_LAUNCH(pool::Params)) {
-  MP_RUN(pool::lp_pool_backward, factors, input, grad_input);
+                                 device float* parts, MP_LAUNCH(WithSharing<pool::Params>)) {
+  MP_RUN_GROUP(pool::lp_pool_backward, Meeting<float>, factors, input, grad_input, parts);
 }
 
 // For: int32
 template <class T>
-kernel void run_unpool_keys(device const Long* indices, device unsigned* keys, device unsigned* numbers,
-                            device Long* faults, MP_LAUNCH(pool::Params)) {
-  MP_RUN(pool::unpool_keys, indices, keys, numbers, faults);
+kernel void run_unpool_clear(device unsigned* claims, MP_LAUNCH(pool::Params)) {
+  MP_RUN(pool::unpool_clear, claims);
+}
+
+// For: int32
+template <class T>
+kernel void run_unpool_claim(device const Long* indices, device unsigned* claims, device Long* faults,
+                             MP_LAUNCH(pool::Params)) {
+  MP_RUN(pool::unpool_claim, indices, claims, faults);
 }
 
 // For: sizes
 template <class T>
-kernel void run_unpool_write(device const T* pooled, device const unsigned* keys, device const unsigned* order,
-                             device T* unpooled, MP_LAUNCH(pool::Params)) {
-  MP_RUN(pool::unpool_write, pooled, keys, order, unpooled);
+kernel void run_unpool_write(device const T* pooled, device const unsigned* claims, device T* unpooled,
+                             MP_LAUNCH(pool::Params)) {
+  MP_RUN(pool::unpool_write, pooled, claims, unpooled);
 }

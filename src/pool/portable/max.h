@@ -1,8 +1,10 @@
-// Max pooling, one thread per written element.
+// Max pooling.
+// Owner:      a thread owns a run of written elements, or a share of their terms; see runs.h.
+// Repeatable: windows are scanned in row-major order, and shares meet in a fixed tree.
 #ifndef MILLPOND_POOL_PORTABLE_MAX_H
 #define MILLPOND_POOL_PORTABLE_MAX_H
 
-#include "pool/portable/params.h"
+#include "pool/portable/runs.h"
 
 namespace millpond {
 namespace pool {
@@ -18,77 +20,143 @@ MP_FN FiveOf<Wide<T>> samples_of(Samples samples, P p, FiveOf<Int> channel) {
   return {0, 0, widen(z), widen(y), widen(x)};
 }
 
+// The position is a place or an index, as the problem records it, or -1 if there was no real tap.
+template <class T, class Int = Long>
+struct Best {
+  T value;
+  Int position;
+};
+
+template <class T>
+MP_FN Best<T> merged(Best<T> a, Best<T> b) {
+  return kept_of<T>(a, b);
+}
+
+template <class T, class In, class P, int kChannels, class Int>
+MP_FN Array<Best<T, Int>, kChannels> scan_for_max(In input, P p, ChannelRun<kChannels, Int> run, WindowsOf<Int> w,
+                                                  Share share) {
+  Array<Best<T, Int>, kChannels> best;
+  Rank<T> best_rank[kChannels];
+  MP_UNROLL
+  for (int c = 0; c < kChannels; ++c) {
+    best.at[c] = {lowest<T>(), -1};
+    best_rank[c] = -highest_int<Rank<T>>() - 1;  // Below every float's, but an integer may equal it.
+  }
+  const bool counts_places = p->recorded == kPlaces;
+  MP_FOR_SHARE(Int, z, w.z.real, share.along[kAlongZ]) {
+    MP_FOR_SHARE(Int, y, w.y.real, share.along[kAlongY]) {
+      const FiveOf<Int> first = tap_at(p, run.at, w, z, y, Int(0));
+      const Int row = offset_of(first, p->input);
+      const Int first_position = counts_places ? (z * p->y.taps + y) * p->x.taps : flat_index(p, first);
+      MP_FOR_SHARE(Int, x, w.x.real, share.along[kAlongX]) {
+        const Int position = first_position + (counts_places ? x : x * p->x.dilation);
+        MP_UNROLL
+        for (int c = 0; c < kChannels; ++c) {
+          const T value = input[row + x * p->x.dilation * p->input.x + channel_offset(p, run, c, p->input)];
+          const Rank<T> rank = rank_of(value);
+          if (!takes_over<T>(rank, best_rank[c]) && (Scalar<T>::kIsFloat || best.at[c].position >= 0)) continue;
+          best.at[c] = {value, position};
+          best_rank[c] = rank;
+        }
+      }
+    }
+  }
+  return best;
+}
+
+template <class T, class Out, class Places, class Indices, class P, class Int, class Position>
+MP_FN void write_best(Out output, Places places, Indices indices, P p, FiveOf<Int> at, Best<T, Position> best) {
+  output[offset_of(at, p->output)] = best.value;
+  const Int record = offset_of(at, p->positions);
+  // With no real tap, place 0 is padding and so matches no input.
+  if (p->recorded == kPlaces) places[record] = static_cast<Byte>(greater<Position>(best.position, 0));
+  if (p->recorded == kIndices) indices[record] = best.position;
+}
+
+// One whole window, for the tuned kernels.
 template <class T, class In, class Out, class Places, class Indices, class P, class Int>
 MP_FN void write_max(In input, Out output, Places places, Indices indices, P p, FiveOf<Int> at, WindowsOf<Int> w) {
-  T best = lowest<T>();
-  Rank<T> best_rank = 0;
-  FiveOf<Int> winner = {0, 0, 0, 0, 0};  // Taps, not coordinates.
-  bool found = false;
-  for (Int z = w.z.real.begin; z < w.z.real.end; ++z) {
-    for (Int y = w.y.real.begin; y < w.y.real.end; ++y) {
-      const Int row = offset_of(tap_at(p, at, w, z, y, Int(0)), p->input);
-      for (Int x = w.x.real.begin; x < w.x.real.end; ++x) {
-        const T value = input[row + x * p->x.dilation * p->input.x];
-        const Rank<T> rank = rank_of(value);
-        if (found && !takes_over<T>(rank, best_rank)) continue;
-        best = value;
-        best_rank = rank;
-        winner = {0, 0, z, y, x};
-        found = true;
-      }
-    }
-  }
-  output[offset_of(at, p->output)] = best;
-  const Int position = offset_of(at, p->positions);
-  // With no real tap, place 0 is padding and so matches no input.
-  if (p->recorded == kPlaces) {
-    places[position] = static_cast<Byte>((winner.z * p->y.taps + winner.y) * p->x.taps + winner.x);
-  } else if (p->recorded == kIndices) {
-    indices[position] = found ? flat_index(p, tap_at(p, at, w, winner.z, winner.y, winner.x)) : -1;
-  }
+  write_best(output, places, indices, p, at,
+             scan_for_max<T>(input, p, ChannelRun<1, Int>{at, 0}, w, all_terms()).at[0]);
 }
 
-template <class T, class In, class Out, class Places, class Indices, class P, class Int>
-MP_FN void write_placed_max(In input, In samples, Out output, Places places, Indices indices, P p, Int id) {
-  const FiveOf<Int> at = output_at(p, id);
-  if (!Scalar<T>::kIsFloat || p->placement != kFractional)
-    return write_max<T>(input, output, places, indices, p, at, windows_at(p, at));
+// Each channel draws its own fractional windows, so those have runs of one.
+template <class T, int kChannels, class Samples, class P, class Int>
+MP_FN WindowsOf<Int> placed_windows(Samples samples, P p, FiveOf<Int> at) {
+  if (!Scalar<T>::kIsFloat || kChannels > 1 || p->placement != kFractional) return windows_at(p, at);
   const FiveOf<Wide<T>> drawn = samples_of<T>(samples, p, at);
-  const WindowsOf<Int> w = {fractional_window<Int>(p->z, at.z, drawn.z), fractional_window<Int>(p->y, at.y, drawn.y),
-                            fractional_window<Int>(p->x, at.x, drawn.x)};
-  write_max<T>(input, output, places, indices, p, at, w);
+  return {fractional_window<Int>(p->z, at.z, drawn.z), fractional_window<Int>(p->y, at.y, drawn.y),
+          fractional_window<Int>(p->x, at.x, drawn.x)};
 }
 
-template <class T, class In, class Out, class Places, class Indices, class P>
-MP_FN void max_pool_forward(In input, In samples, Out output, Places places, Indices indices, P p, Long id) {
-  MP_WITH_INDEXING(write_placed_max, input, samples, output, places, indices)
+template <class T, int kChannels, class In, class Out, class Places, class Indices, class Parts, class Shared, class S,
+          class P, class Int>
+MP_FN void write_maxima(In input, In samples, Out output, Places places, Indices indices, Parts parts, Shared shared,
+                        S sharing, Member me, P p, Int number) {
+  const auto run = output_run<kChannels>(p, number);
+  Array<Best<T>, kChannels> best = {};
+  if (me.gathers) {
+    const auto found = scan_for_max<T>(input, p, run, placed_windows<T, kChannels>(samples, p, run.at), me.share);
+    MP_UNROLL
+    for (int c = 0; c < kChannels; ++c) best.at[c] = {found.at[c].value, found.at[c].position};
+  }
+  best = meet(best, parts, shared, sharing, me);
+  MP_UNROLL
+  for (int c = 0; c < kChannels; ++c) {
+    if (me.writes && has_channel(p, run, c)) write_best(output, places, indices, p, in_channel(run, c), best.at[c]);
+  }
 }
 
-// Sums, in row-major order, the gradients of the windows that chose this input.
-template <class T, class In, class Places, class Indices, class Out, class P, class Int>
-MP_FN void write_chosen_gradients(In grad_output, Places places, Indices indices, Out grad_input, P p, Int id) {
-  const FiveOf<Int> at = input_at(p, id);
-  const NeighboursOf<Int> near = neighbours_of(p, at);
-  Wide<T> sum = 0;
-  for (Int z = near.z.begin; z < near.z.end; ++z) {
-    for (Int y = near.y.begin; y < near.y.end; ++y) {
-      for (Int x = near.x.begin; x < near.x.end; ++x) {
-        const FiveOf<Int> output = {at.n, at.c, z, y, x};
-        const Int position = offset_of(output, p->positions);
-        const bool chosen = p->recorded == kPlaces ? places[position] == place_in(p, windows_at(p, output), at)
-                                                   : indices[position] == flat_index(p, at);
-        if (!chosen) continue;
-        const T gradient = grad_output[offset_of(output, p->output)];
-        sum += widen(gradient);
+template <class T, class In, class Out, class Places, class Indices, class Parts, class Shared, class Given>
+MP_FN void max_pool_forward(In input, In samples, Out output, Places places, Indices indices, Parts parts,
+                            Shared shared, Given given, Long id) {
+  MP_WITH_INDEXING(write_maxima, input, samples, output, places, indices, parts, shared)
+}
+
+// Sums the gradients of the windows that chose this input.
+template <class T, class In, class Places, class Indices, class P, int kChannels, class Int>
+MP_FN Array<Wide<T>, kChannels> sum_chosen_gradients(In grad_output, Places places, Indices indices, P p,
+                                                     ChannelRun<kChannels, Int> run, Share share) {
+  const NeighboursOf<Int> near = neighbours_of(p, run.at);
+  const bool counts_places = p->recorded == kPlaces;
+  Array<Wide<T>, kChannels> sums = {};
+  MP_FOR_SHARE(Int, z, near.z, share.along[kAlongZ]) {
+    const Int tap_z = counts_places ? tap_in<Int>(p->placement, p->z, z, run.at.z) : 0;
+    MP_FOR_SHARE(Int, y, near.y, share.along[kAlongY]) {
+      const Int tap_y = counts_places ? tap_in<Int>(p->placement, p->y, y, run.at.y) : 0;
+      MP_FOR_SHARE(Int, x, near.x, share.along[kAlongX]) {
+        const Int tap_x = counts_places ? tap_in<Int>(p->placement, p->x, x, run.at.x) : 0;
+        if ((tap_z | tap_y | tap_x) < 0) continue;
+        const Int own = counts_places ? (tap_z * p->y.taps + tap_y) * p->x.taps + tap_x : flat_index(p, run.at);
+        const FiveOf<Int> output = {run.at.n, run.at.c, z, y, x};
+        MP_UNROLL
+        for (int c = 0; c < kChannels; ++c) {
+          const Int record = offset_of(output, p->positions) + channel_offset(p, run, c, p->positions);
+          const Long winner = counts_places ? Long(places[record]) : Long(indices[record]);
+          const T gradient = grad_output[offset_of(output, p->output) + channel_offset(p, run, c, p->output)];
+          sums.at[c] += winner == own ? widen(gradient) : Wide<T>(0);
+        }
       }
     }
   }
-  grad_input[offset_of(at, p->input)] = narrow<T>(sum);
+  return sums;
 }
 
-template <class T, class In, class Places, class Indices, class Out, class P>
-MP_FN void max_pool_backward(In grad_output, Places places, Indices indices, Out grad_input, P p, Long id) {
-  MP_WITH_INDEXING(write_chosen_gradients, grad_output, places, indices, grad_input)
+template <class T, int kChannels, class In, class Places, class Indices, class Out, class Parts, class Shared, class S,
+          class P, class Int>
+MP_FN void write_chosen_gradients(In grad_output, Places places, Indices indices, Out grad_input, Parts parts,
+                                  Shared shared, S sharing, Member me, P p, Int number) {
+  const auto run = input_run<kChannels>(p, number);
+  Array<Wide<T>, kChannels> sums = {};
+  if (me.gathers) sums = sum_chosen_gradients<T>(grad_output, places, indices, p, run, me.share);
+  sums = meet(sums, parts, shared, sharing, me);
+  if (me.writes) write_run<T>(grad_input, p, p->input, run, sums);
+}
+
+template <class T, class In, class Places, class Indices, class Out, class Parts, class Shared, class Given>
+MP_FN void max_pool_backward(In grad_output, Places places, Indices indices, Out grad_input, Parts parts, Shared shared,
+                             Given given, Long id) {
+  MP_WITH_INDEXING(write_chosen_gradients, grad_output, places, indices, grad_input, parts, shared)
 }
 
 // Reads the input at a recorded winner, or gives 0 if that is outside the input. T only has the element's size.
@@ -98,10 +166,11 @@ MP_FN void max_pool_select(In input, Places places, Indices indices, Out output,
   const Long position = offset_of(at, p->positions);
   Five from = {at.n, at.c, -1, -1, -1};
   if (p->recorded == kPlaces) {
-    const Long row = places[position] / p->x.taps;
-    from = tap_at(p, at, windows_at(p, at), row / p->y.taps, row % p->y.taps, places[position] % p->x.taps);
+    const Division<Long> x = divide(Long(places[position]), p->x.taps);
+    const Division<Long> y = divide(x.quotient, p->y.taps);
+    from = tap_at(p, at, windows_at(p, at), y.quotient, y.remainder, x.remainder);
   } else if (indices[position] >= 0) {
-    from = at_flat_index(p, at, indices[position]);
+    from = at_flat_index(p, at, Long(indices[position]));
   }
   const bool inside =
       (from.z | from.y | from.x) >= 0 && from.z < p->z.length && from.y < p->y.length && from.x < p->x.length;

@@ -23,8 +23,8 @@ MP_FN Int offset_of(FiveOf<Int> at, FiveOf<Int> strides) {
 // "place"), or as an int64 index into the channel.
 enum Positions : int { kNoPositions, kPlaces, kIndices };
 
-// The cheapest index arithmetic that is enough for a problem. kPlain is kInt, 2-D at most, sliding and not dilated.
-enum Indexing : int { kLong, kInt, kPlain };
+// How a portable kernel goes about a problem: in 64 bits, in 32, or in 32 with several channels for each thread.
+enum Indexing : int { kLong, kInt, kIntRuns };
 
 template <class Int>
 struct ParamsOf {
@@ -43,66 +43,39 @@ using Params = ParamsOf<Long>;
 
 MP_FN FiveOf<int> narrowed(Five five) { return {int(five.n), int(five.c), int(five.z), int(five.y), int(five.x)}; }
 
-// What is known of a plain problem is restated as constants, which the compiler folds.
 template <class P>
-MP_FN ParamsOf<int> narrowed(P p, bool is_plain) {
-  ParamsOf<int> near = {int(p->batch),
-                        int(p->channels),
-                        narrowed(p->z),
-                        narrowed(p->y),
-                        narrowed(p->x),
-                        narrowed(p->input),
-                        narrowed(p->output),
-                        narrowed(p->positions),
-                        narrowed(p->extra),
-                        p->divisor,
-                        p->norm,
-                        p->placement,
-                        p->recorded,
-                        p->rank,
-                        p->channels_last,
-                        kInt,
-                        0};
-  if (is_plain) {
-    near.z = {1, 1, 1, 1, 1, 0, 0};
-    near.y.dilation = near.x.dilation = 1;
-    near.placement = kSliding;
-  }
-  return near;
+MP_FN ParamsOf<int> narrowed(P p) {
+  return {int(p->batch),
+          int(p->channels),
+          narrowed(p->z),
+          narrowed(p->y),
+          narrowed(p->x),
+          narrowed(p->input),
+          narrowed(p->output),
+          narrowed(p->positions),
+          narrowed(p->extra),
+          p->divisor,
+          p->norm,
+          p->placement,
+          p->recorded,
+          p->rank,
+          p->channels_last,
+          kInt,
+          0};
 }
-
-// Calls `function<T>(buffers..., p, id)` with the problem's indexing. GPUs take several instructions for each in 64
-// bits.
-#define MP_WITH_INDEXING(function, ...)                     \
-  if (Scalar<T>::kIsFloat && p->indexing == kPlain) {       \
-    const ParamsOf<int> plain = narrowed(p, true);          \
-    function<T>(__VA_ARGS__, &plain, static_cast<int>(id)); \
-  } else if (Scalar<T>::kIsFloat && p->indexing == kInt) {  \
-    const ParamsOf<int> small = narrowed(p, false);         \
-    function<T>(__VA_ARGS__, &small, static_cast<int>(id)); \
-  } else {                                                  \
-    function<T>(__VA_ARGS__, p, id);                        \
-  }
 
 // Threads follow the written tensor's order in memory.
 template <class Int>
 MP_FN FiveOf<Int> element_at(FiveOf<Int> shape, bool channels_last, Int id) {
-  FiveOf<Int> at = {0, 0, 0, 0, 0};
-  if (channels_last) {
-    at.c = id % shape.c;
-    id /= shape.c;
-  }
-  at.x = id % shape.x;
-  id /= shape.x;
-  at.y = id % shape.y;
-  id /= shape.y;
-  if (shape.z > 1) {
-    at.z = id % shape.z;
-    id /= shape.z;
-  }
-  at.n = channels_last ? id : id / shape.c;
-  if (!channels_last) at.c = id % shape.c;
-  return at;
+  Division<Int> inner = {id, 0};
+  if (channels_last) inner = divide(id, shape.c);
+  const Division<Int> x = divide(inner.quotient, shape.x);
+  const Division<Int> y = divide(x.quotient, shape.y);
+  Division<Int> z = {y.quotient, 0};
+  if (shape.z > 1) z = divide(y.quotient, shape.z);
+  if (channels_last) return {z.quotient, inner.remainder, z.remainder, y.remainder, x.remainder};
+  const Division<Int> outer = divide(z.quotient, shape.c);
+  return {outer.quotient, outer.remainder, z.remainder, y.remainder, x.remainder};
 }
 
 template <class P, class Int = Long>
@@ -131,8 +104,9 @@ MP_FN Int flat_index(P p, FiveOf<Int> at) {
 
 template <class P, class Int = Long>
 MP_FN FiveOf<Int> at_flat_index(P p, FiveOf<Int> channel, Int index) {
-  const Int row = index / p->x.length;
-  return {channel.n, channel.c, row / p->y.length, row % p->y.length, index % p->x.length};
+  const Division<Int> x = divide(index, p->x.length);
+  const Division<Int> y = divide(x.quotient, p->y.length);
+  return {channel.n, channel.c, y.quotient, y.remainder, x.remainder};
 }
 
 template <class Int>
@@ -165,14 +139,11 @@ MP_FN NeighboursOf<Int> neighbours_of(P p, FiveOf<Int> input) {
           outputs_near<Int>(p->placement, p->x, input.x)};
 }
 
-// The place of `input` in one of its neighbours' windows, or -1 if a dilated window steps over it.
+// The place of `input` in a window that holds it.
 template <class P, class Int = Long>
 MP_FN Int place_in(P p, WindowsOf<Int> w, FiveOf<Int> input) {
-  const Int z = tap_on<Int>(p->z, w.z, input.z);
-  const Int y = tap_on<Int>(p->y, w.y, input.y);
-  const Int x = tap_on<Int>(p->x, w.x, input.x);
-  if ((z | y | x) < 0) return -1;
-  return p->recorded == kPlaces ? (z * p->y.taps + y) * p->x.taps + x : 0;
+  const Int row = tap_on<Int>(p->z, w.z, input.z) * p->y.taps + tap_on<Int>(p->y, w.y, input.y);
+  return row * p->x.taps + tap_on<Int>(p->x, w.x, input.x);
 }
 
 }  // namespace pool

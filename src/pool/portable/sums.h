@@ -1,8 +1,10 @@
-// Average and Lp pooling, one thread per written element.
+// Average and Lp pooling.
+// Owner:      a thread owns a run of written elements, or a share of their terms; see runs.h.
+// Repeatable: terms are added in row-major order, and shares meet in a fixed tree.
 #ifndef MILLPOND_POOL_PORTABLE_SUMS_H
 #define MILLPOND_POOL_PORTABLE_SUMS_H
 
-#include "pool/portable/params.h"
+#include "pool/portable/runs.h"
 
 namespace millpond {
 namespace pool {
@@ -20,26 +22,29 @@ MP_FN Real power(Real base, Real exponent) {
 }
 MP_FN Long power(Long base, Long /*exponent*/) { return base; }
 
-template <class T, class In, class P, class Int>
-MP_FN Wide<T> sum_of_powers(In input, FiveOf<Int> strides, P p, FiveOf<Int> channel, WindowsOf<Int> w,
-                            Wide<T> exponent) {
-  Wide<T> total = 0;
-  Wide<T> batch = 0;
+template <class T, class In, class P, int kChannels, class Int>
+MP_FN Array<Wide<T>, kChannels> sum_powers(In input, FiveOf<Int> strides, P p, ChannelRun<kChannels, Int> run,
+                                           WindowsOf<Int> w, Share share, Wide<T> exponent) {
+  const Array<Wide<T>, kChannels> zeros = {};
+  Array<Wide<T>, kChannels> total = zeros, batch = zeros;
   int terms = 0;
-  for (Int z = w.z.real.begin; z < w.z.real.end; ++z) {
-    for (Int y = w.y.real.begin; y < w.y.real.end; ++y) {
-      const Int row = offset_of(tap_at(p, channel, w, z, y, Int(0)), strides);
-      for (Int x = w.x.real.begin; x < w.x.real.end; ++x) {
-        const T value = input[row + x * p->x.dilation * strides.x];
-        batch = plus(batch, power(widen(value), exponent));
+  MP_FOR_SHARE(Int, z, w.z.real, share.along[kAlongZ]) {
+    MP_FOR_SHARE(Int, y, w.y.real, share.along[kAlongY]) {
+      const Int row = offset_of(tap_at(p, run.at, w, z, y, Int(0)), strides);
+      MP_FOR_SHARE(Int, x, w.x.real, share.along[kAlongX]) {
+        MP_UNROLL
+        for (int c = 0; c < kChannels; ++c) {
+          const T value = input[row + x * p->x.dilation * strides.x + channel_offset(p, run, c, strides)];
+          batch.at[c] = plus(batch.at[c], power(widen(value), exponent));
+        }
         if (++terms < kBatchTerms) continue;
-        total = plus(total, batch);
-        batch = 0;
+        total = plus_each(total, batch);
+        batch = zeros;
         terms = 0;
       }
     }
   }
-  return plus(total, batch);
+  return plus_each(total, batch);
 }
 
 template <class Real, class Int>
@@ -53,48 +58,63 @@ MP_FN Long average(Long sum, Divisor divisor, WindowsOf<Int> w) {
   return sum / counted_taps(divisor, w.z) / counted_taps(divisor, w.y) / counted_taps(divisor, w.x);
 }
 
-template <class T, class In, class Out, class P, class Int>
-MP_FN void write_average(In input, Out output, P p, Int id) {
-  const FiveOf<Int> at = output_at(p, id);
-  const WindowsOf<Int> w = windows_at(p, at);
-  output[offset_of(at, p->output)] = narrow<T>(average(sum_of_powers<T>(input, p->input, p, at, w, 1), p->divisor, w));
+template <class T, int kChannels, class In, class Out, class Parts, class Shared, class S, class P, class Int>
+MP_FN void write_averages(In input, Out output, Parts parts, Shared shared, S sharing, Member me, P p, Int number) {
+  const auto run = output_run<kChannels>(p, number);
+  const WindowsOf<Int> w = windows_at(p, run.at);
+  Array<Wide<T>, kChannels> sums = {};
+  if (me.gathers) sums = sum_powers<T>(input, p->input, p, run, w, me.share, 1);
+  sums = meet(sums, parts, shared, sharing, me);
+  if (!me.writes) return;
+  MP_UNROLL
+  for (int c = 0; c < kChannels; ++c) sums.at[c] = average(sums.at[c], p->divisor, w);
+  write_run<T>(output, p, p->output, run, sums);
 }
 
-template <class T, class In, class Out, class P>
-MP_FN void avg_pool_forward(In input, Out output, P p, Long id) {
-  MP_WITH_INDEXING(write_average, input, output)
+template <class T, class In, class Out, class Parts, class Shared, class Given>
+MP_FN void avg_pool_forward(In input, Out output, Parts parts, Shared shared, Given given, Long id) {
+  MP_WITH_INDEXING(write_averages, input, output, parts, shared)
 }
 
-// Sums, in row-major order, each covering window's value over its divisor.
-template <class T, class In, class P, class Int>
-MP_FN Wide<T> sum_of_shares(In values, P p, FiveOf<Int> input) {
-  const NeighboursOf<Int> near = neighbours_of(p, input);
-  Wide<T> total = 0;
-  for (Int z = near.z.begin; z < near.z.end; ++z) {
-    for (Int y = near.y.begin; y < near.y.end; ++y) {
-      Wide<T> row = 0;
-      for (Int x = near.x.begin; x < near.x.end; ++x) {
-        const FiveOf<Int> output = {input.n, input.c, z, y, x};
-        const WindowsOf<Int> w = windows_at(p, output);
-        if (place_in(p, w, input) < 0) continue;
-        const T value = values[offset_of(output, p->output)];
-        row += average(widen(value), p->divisor, w);
+// Sums each covering window's value over its divisor.
+template <class T, class In, class P, int kChannels, class Int>
+MP_FN Array<Wide<T>, kChannels> sum_portions(In values, P p, ChannelRun<kChannels, Int> run, Share share) {
+  const NeighboursOf<Int> near = neighbours_of(p, run.at);
+  Array<Wide<T>, kChannels> total = {};
+  MP_FOR_SHARE(Int, z, near.z, share.along[kAlongZ]) {
+    const Window<Int> deep = window_at<Int>(p->placement, p->z, z);
+    MP_FOR_SHARE(Int, y, near.y, share.along[kAlongY]) {
+      const Window<Int> down = window_at<Int>(p->placement, p->y, y);
+      if ((tap_on<Int>(p->z, deep, run.at.z) | tap_on<Int>(p->y, down, run.at.y)) < 0) continue;
+      Array<Wide<T>, kChannels> row = {};
+      MP_FOR_SHARE(Int, x, near.x, share.along[kAlongX]) {
+        const Window<Int> across = window_at<Int>(p->placement, p->x, x);
+        if (tap_on<Int>(p->x, across, run.at.x) < 0) continue;
+        const Wide<T> portion = 1 / divisor_of<Wide<T>>(p->divisor, deep, down, across);
+        const Int output = offset_of({run.at.n, run.at.c, z, y, x}, p->output);
+        MP_UNROLL
+        for (int c = 0; c < kChannels; ++c)
+          row.at[c] += portion * widen(T(values[output + channel_offset(p, run, c, p->output)]));
       }
-      total += row;
+      total = plus_each(total, row);
     }
   }
   return total;
 }
 
-template <class T, class In, class Out, class P, class Int>
-MP_FN void write_shares(In grad_output, Out grad_input, P p, Int id) {
-  const FiveOf<Int> at = input_at(p, id);
-  grad_input[offset_of(at, p->input)] = narrow<T>(sum_of_shares<T>(grad_output, p, at));
+template <class T, int kChannels, class In, class Out, class Parts, class Shared, class S, class P, class Int>
+MP_FN void write_portions(In grad_output, Out grad_input, Parts parts, Shared shared, S sharing, Member me, P p,
+                          Int number) {
+  const auto run = input_run<kChannels>(p, number);
+  Array<Wide<T>, kChannels> sums = {};
+  if (me.gathers) sums = sum_portions<T>(grad_output, p, run, me.share);
+  sums = meet(sums, parts, shared, sharing, me);
+  if (me.writes) write_run<T>(grad_input, p, p->input, run, sums);
 }
 
-template <class T, class In, class Out, class P>
-MP_FN void avg_pool_backward(In grad_output, Out grad_input, P p, Long id) {
-  MP_WITH_INDEXING(write_shares, grad_output, grad_input)
+template <class T, class In, class Out, class Parts, class Shared, class Given>
+MP_FN void avg_pool_backward(In grad_output, Out grad_input, Parts parts, Shared shared, Given given, Long id) {
+  MP_WITH_INDEXING(write_portions, grad_output, grad_input, parts, shared)
 }
 
 template <class Real, class P>
@@ -108,12 +128,6 @@ MP_FN Real lp_total(P p, Real sum, WindowsOf<Int> w) {
   return sum * average(kernel_volume<Real>(p), p->divisor, w);
 }
 
-template <class T, class In, class P>
-MP_FN Wide<T> lp_total_at(In input, Five strides, P p, Five output) {
-  const Windows w = windows_at(p, output);
-  return lp_total(p, sum_of_powers<T>(input, strides, p, output, w, as_wide(p->norm, Wide<T>(0))), w);
-}
-
 // The part of the gradient that a window's elements share. It starts from the total, as the output is rounded.
 template <class Real, class P>
 MP_FN Real lp_factor(P p, Real total, Real gradient) {
@@ -121,26 +135,74 @@ MP_FN Real lp_factor(P p, Real total, Real gradient) {
   return gradient * slope * kernel_volume<Real>(p);
 }
 
-template <class T, class In, class Out, class P>
-MP_FN void lp_pool_forward(In input, Out output, P p, Long id) {
-  const Five at = output_at(p, id);
+template <class T, class In, class Parts, class Shared, class S, class P, int kChannels, class Int>
+MP_FN Array<Wide<T>, kChannels> lp_totals(In input, FiveOf<Int> strides, Parts parts, Shared shared, S sharing,
+                                          Member me, P p, ChannelRun<kChannels, Int> run) {
+  const WindowsOf<Int> w = windows_at(p, run.at);
+  Array<Wide<T>, kChannels> sums = {};
+  if (me.gathers) sums = sum_powers<T>(input, strides, p, run, w, me.share, as_wide(p->norm, Wide<T>(0)));
+  sums = meet(sums, parts, shared, sharing, me);
+  MP_UNROLL
+  for (int c = 0; c < kChannels; ++c) sums.at[c] = lp_total(p, sums.at[c], w);
+  return sums;
+}
+
+template <class T, int kChannels, class In, class Out, class Parts, class Shared, class S, class P, class Int>
+MP_FN void write_norms(In input, Out output, Parts parts, Shared shared, S sharing, Member me, P p, Int number) {
+  const auto run = output_run<kChannels>(p, number);
   const Wide<T> norm = as_wide(p->norm, Wide<T>(0));
-  output[offset_of(at, p->output)] = narrow<T>(power(lp_total_at<T>(input, p->input, p, at), 1 / norm));
+  auto totals = lp_totals<T>(input, p->input, parts, shared, sharing, me, p, run);
+  if (!me.writes) return;
+  MP_UNROLL
+  for (int c = 0; c < kChannels; ++c) totals.at[c] = power(totals.at[c], 1 / norm);
+  write_run<T>(output, p, p->output, run, totals);
 }
 
-template <class T, class In, class Out, class P>
-MP_FN void lp_pool_factors(In grad_output, In input, Out factors, P p, Long id) {
-  const Five at = output_at(p, id);
-  const T gradient = grad_output[offset_of(at, p->output)];
-  factors[offset_of(at, p->positions)] = lp_factor(p, lp_total_at<T>(input, p->extra, p, at), widen(gradient));
+template <class T, class In, class Out, class Parts, class Shared, class Given>
+MP_FN void lp_pool_forward(In input, Out output, Parts parts, Shared shared, Given given, Long id) {
+  MP_WITH_INDEXING(write_norms, input, output, parts, shared)
 }
 
-template <class T, class Factors, class In, class Out, class P>
-MP_FN void lp_pool_backward(Factors factors, In input, Out grad_input, P p, Long id) {
-  const Five at = input_at(p, id);
-  const T value = input[offset_of(at, p->extra)];
-  const Wide<T> shared = sum_of_shares<Wide<T>>(factors, p, at);
-  grad_input[offset_of(at, p->input)] = narrow<T>(shared * power(widen(value), as_wide(p->norm, shared) - 1));
+template <class T, int kChannels, class In, class Out, class Parts, class Shared, class S, class P, class Int>
+MP_FN void write_factors(In grad_output, In input, Out factors, Parts parts, Shared shared, S sharing, Member me, P p,
+                         Int number) {
+  const auto run = output_run<kChannels>(p, number);
+  auto totals = lp_totals<T>(input, p->extra, parts, shared, sharing, me, p, run);
+  if (!me.writes) return;
+  MP_UNROLL
+  for (int c = 0; c < kChannels; ++c) {
+    const T gradient = grad_output[offset_of(run.at, p->output) + channel_offset(p, run, c, p->output)];
+    totals.at[c] = lp_factor(p, totals.at[c], widen(gradient));
+  }
+  write_run<Wide<T>>(factors, p, p->positions, run, totals);
+}
+
+template <class T, class In, class Out, class Parts, class Shared, class Given>
+MP_FN void lp_pool_factors(In grad_output, In input, Out factors, Parts parts, Shared shared, Given given, Long id) {
+  MP_WITH_INDEXING(write_factors, grad_output, input, factors, parts, shared)
+}
+
+template <class T, int kChannels, class Factors, class In, class Out, class Parts, class Shared, class S, class P,
+          class Int>
+MP_FN void write_slopes(Factors factors, In input, Out grad_input, Parts parts, Shared shared, S sharing, Member me,
+                        P p, Int number) {
+  const auto run = input_run<kChannels>(p, number);
+  Array<Wide<T>, kChannels> sums = {};
+  if (me.gathers) sums = sum_portions<Wide<T>>(factors, p, run, me.share);
+  sums = meet(sums, parts, shared, sharing, me);
+  if (!me.writes) return;
+  MP_UNROLL
+  for (int c = 0; c < kChannels; ++c) {
+    const T value = input[offset_of(run.at, p->extra) + channel_offset(p, run, c, p->extra)];
+    sums.at[c] *= power(widen(value), as_wide(p->norm, sums.at[c]) - 1);
+  }
+  write_run<T>(grad_input, p, p->input, run, sums);
+}
+
+template <class T, class Factors, class In, class Out, class Parts, class Shared, class Given>
+MP_FN void lp_pool_backward(Factors factors, In input, Out grad_input, Parts parts, Shared shared, Given given,
+                            Long id) {
+  MP_WITH_INDEXING(write_slopes, factors, input, grad_input, parts, shared)
 }
 
 }  // namespace pool

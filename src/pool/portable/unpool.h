@@ -1,10 +1,14 @@
-// Max unpooling as a gather: sort the pooled elements by target, and let each target take the last of its own.
+// Max unpooling.
+// Owner:      a thread owns one unpooled element.
+// Repeatable: pooled elements first claim their targets with an atomic maximum of their number, in any order.
+// Cost:       four bytes of workspace for each unpooled element, cleared first.
+//
 // As in the backward pass of max pooling, `input` in Params is the large side.
 #ifndef MILLPOND_POOL_PORTABLE_UNPOOL_H
 #define MILLPOND_POOL_PORTABLE_UNPOOL_H
 
 #include "pool/portable/params.h"
-#include "runtime/portable/search.h"
+#include "runtime/portable/group.h"
 
 namespace millpond {
 namespace pool {
@@ -24,25 +28,26 @@ MP_FN Long unpool_target(Indices indices, Faults faults, P p, Long number) {
   return -1;
 }
 
-// Keys are indices alone. The sort is stable, so equal keys stay ordered by channel.
-template <class T, class Indices, class Keys, class Faults, class P>
-MP_FN void unpool_keys(Indices indices, Keys keys, Keys numbers, Faults faults, P p, Long id) {
+template <class T, class Claims, class P>
+MP_FN void unpool_clear(Claims claims, P /*p*/, Long id) {
+  claims[id] = 0;
+}
+
+// A claim is 1 + the element's number.
+template <class T, class Indices, class Claims, class Faults, class P>
+MP_FN void unpool_claim(Indices indices, Claims claims, Faults faults, P p, Long id) {
   const Long target = unpool_target(indices, faults, p, id);
-  keys[id] = static_cast<unsigned>(target < 0 ? input_plane(p) : target);
-  numbers[id] = static_cast<unsigned>(id);
+  if (target >= 0)
+    raise_on_device(claims + divide(id, output_plane(p)).quotient * input_plane(p) + target,
+                    static_cast<unsigned>(id + 1));
 }
 
 // T only has the element's size.
-template <class T, class In, class Keys, class Out, class P>
-MP_FN void unpool_write(In pooled, Keys keys, Keys order, Out unpooled, P p, Long id) {
+template <class T, class In, class Claims, class Out, class P>
+MP_FN void unpool_write(In pooled, Claims claims, Out unpooled, P p, Long id) {
   const Five at = input_at(p, id);
-  const Long count = p->batch * p->channels * output_plane(p);
-  const Long channel_begin = (at.n * p->channels + at.c) * output_plane(p);
-  const Long begin = first_at_least(keys, 0, count, flat_index(p, at));
-  const Long end = first_at_least(keys, begin, count, flat_index(p, at) + 1);
-  const Long last = first_at_least(order, begin, end, channel_begin + output_plane(p)) - 1;
-  const bool found = last >= begin && order[last] >= channel_begin;
-  unpooled[offset_of(at, p->input)] = found ? T(pooled[offset_of(pooled_element(p, order[last]), p->output)]) : T(0);
+  const Long claim = claims[(at.n * p->channels + at.c) * input_plane(p) + flat_index(p, at)];
+  unpooled[offset_of(at, p->input)] = claim > 0 ? T(pooled[offset_of(pooled_element(p, claim - 1), p->output)]) : T(0);
 }
 
 }  // namespace pool

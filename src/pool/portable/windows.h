@@ -113,6 +113,11 @@ MP_FN Int tap_on(A axis, Window<Int> window, Int x) {
   return tap * axis.dilation == x - window.origin ? tap : -1;
 }
 
+template <class Int, class A>
+MP_FN Int tap_in(int placement, A axis, Int output, Int x) {
+  return tap_on<Int>(axis, window_at<Int>(placement, axis, output), x);
+}
+
 struct Divisor {
   Long fixed;  // 0 if there is none.
   Long counts_padding;

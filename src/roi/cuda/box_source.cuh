@@ -69,8 +69,13 @@ Tensors<T> prepare_forward(const Context& context, const Problem& problem, Carve
 template <class T>
 __device__ __noinline__ void pool_slowly(const Params& p, const Tensors<T>& tensors, int number, int channel, int bin) {
   const Box<Wide<T>> box = tensors.boxes.at(p, number);
-  pool_element<T>(tensors.maps[box.level], box, tensors.output, tensors.winners, &p,
-                  (number * p.channels + channel) * bins_per_box(&p) + bin);
+  const Map& map = p.maps[box.level];
+  Winner<Wide<T>> found = {not_a_number(), -1};
+  if (box.image >= 0) {
+    const auto plane = planes_of<1>(tensors.maps[box.level], &p, map, box.image, channel, bin);
+    found = pool_upright_bin<T>(plane, map, box, bin_numbered(&p, bin), p.method, all_terms()).at[0];
+  }
+  write_winner<T>(tensors.output, tensors.winners, &p, (number * p.channels + channel) * bins_per_box(&p) + bin, found);
 }
 
 }  // namespace millpond::roi

@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kMostThreads, 4)
                         : max(Long{lists.per_row} * p.bins_y, Long{lists.per_column} * p.bins_x) <= slabs.list_taps;
   if (box.image < 0 || !fits) {
     for (int at = threadIdx.x; at < channels * bins; at += blockDim.x)
-      pool_slowly(p, tensors, number, first_channel, at);
+      pool_slowly(p, tensors, number, first_channel + at / bins, at % bins);
     return;
   }
 

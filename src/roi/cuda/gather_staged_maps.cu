@@ -94,7 +94,7 @@ __device__ Visit<Real> visit_of(const Groups<Real>& groups, unsigned number) {
   return {number, box.image >= 0, box.y, box.x};
 }
 
-// mean_of_samples for a constant ratio, a row at a time and without branches. A pixel of weight 0 is not added.
+// The mean of sum_samples for a constant ratio, a row at a time and without branches. A pixel of weight 0 is not added.
 template <class T, int kSamples>
 __device__ Wide<T> mean_of_few(const T* plane, NearMap map, const Visit<Wide<T>>& box, int row, int column) {
   using Real = Wide<T>;
@@ -131,8 +131,9 @@ __device__ Wide<T> mean_of_bin(const T* plane, NearMap map, const Visit<Wide<T>>
   if constexpr (kSamples > 0)
     return mean_of_few<T, kSamples>(plane, map, visit, row, column);
   else
-    return kMethod == kPsPool ? scan_pixels<T>(plane, map, box, {0, row, column}, kPsPool).value
-                              : mean_of_samples<T>(plane, map, box, {0, row, column});
+    return kMethod == kPsPool
+               ? scan_pixels<T>(one_plane(plane), map, box, {0, row, column}, kPsPool, all_terms()).at[0].value
+               : sum_samples<T>(one_plane(plane), map, box, {0, row, column}, all_terms()).at[0] / samples_per_bin(box);
 }
 
 // `kSamples` is the sampling ratio, or 0 for any. The blocks of one image past the last take the boxes that name none.

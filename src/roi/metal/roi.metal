@@ -30,18 +30,28 @@ kernel void run_roi_mask_tiles(device const roi::Box<float>* boxes, device const
   MP_RUN(roi::roi_mask_tiles, boxes, order, masks);
 }
 
+// A buffer for the map of each level, and all of them as one array.
+#define MP_MAP_BUFFERS(Pointer) \
+  Pointer map0, Pointer map1, Pointer map2, Pointer map3, Pointer map4, Pointer map5, Pointer map6, Pointer map7
+#define MP_MAPS(Pointer) \
+  const Array<Pointer, roi::kMostLevels> maps = {{map0, map1, map2, map3, map4, map5, map6, map7}}
+static_assert(roi::kMostLevels == 8, "each level needs a buffer");
+
 // For: floats
 template <class T>
-kernel void run_roi_forward(device const T* input, device const roi::Box<float>* boxes, device T* output,
-                            device int* winners, MP_LAUNCH(roi::Params)) {
-  MP_RUN(roi::roi_forward, input, boxes, output, winners);
+kernel void run_roi_forward(MP_MAP_BUFFERS(device const T*), device const roi::Box<float>* boxes, device T* output,
+                            device int* winners, device roi::Winner<float>* parts,
+                            MP_LAUNCH(WithSharing<roi::Params>)) {
+  MP_MAPS(device const T*);
+  MP_RUN_GROUP(roi::roi_forward, Meeting<roi::Winner<float>>, maps, boxes, output, winners, parts);
 }
 
 // For: floats
 template <class T>
 kernel void run_roi_backward(device const T* grad_output, device const int* winners,
                              device const roi::Box<float>* boxes, device const unsigned* order,
-                             device const unsigned* starts, device const unsigned* masks, device T* grad_map,
-                             MP_LAUNCH(roi::Params)) {
-  MP_RUN(roi::roi_backward, grad_output, winners, boxes, order, starts, masks, grad_map);
+                             device const unsigned* starts, device const unsigned* masks, MP_MAP_BUFFERS(device T*),
+                             device float* parts, MP_LAUNCH(WithSharing<roi::Params>)) {
+  MP_MAPS(device T*);
+  MP_RUN_GROUP(roi::roi_backward, Meeting<float>, grad_output, winners, boxes, order, starts, masks, maps, parts);
 }

@@ -22,11 +22,20 @@ struct Params {
   Long k, c, z, y, x;            // Strides of the output's gradient.
   int bins_z, bins_y, bins_x;
   int method, sampling_ratio, aligned, clockwise, is_3d;
-  int levels, level;  // A portable launch serves one level.
+  int levels, unused;
   int canonical_level, has_winners;
   Number canonical_size;
   Map maps[kMostLevels];
 };
+
+// The map of a level, from those of all. An array that is indexed by a variable would leave a GPU's registers.
+template <class Pointer>
+MP_FN Pointer map_of(Array<Pointer, kMostLevels> maps, int level) {
+  Pointer map = maps.at[0];
+  MP_UNROLL
+  for (int other = 1; other < kMostLevels; ++other) map = other == level ? maps.at[other] : map;
+  return map;
+}
 
 // Aligned, so that the two ranges are one load on a GPU.
 template <class Real>

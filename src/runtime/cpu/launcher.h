@@ -31,6 +31,13 @@ class Launcher {
     });
   }
 
+  static constexpr bool kHasGroups = false;
+  template <class Kernel, class T, class Params, class... Buffers>
+  void launch_groups(Long groups, const Params& params, Buffers... buffers) const {
+    launch<Kernel, T>(groups * kGroupThreads, params, buffers...,
+                      static_cast<typename Kernel::template Shared<T>*>(nullptr));
+  }
+
   FaultLog* faults() { return &faults_; }
   void raise_faults() const;
 

@@ -14,6 +14,13 @@ __global__ void portable_kernel(Long count, const __grid_constant__ Params param
   if (global_thread() < count) Kernel::template run<T>(buffers..., &params, global_thread());
 }
 
+template <class Kernel, class T, class Params, class... Buffers>
+__global__ void __launch_bounds__(kGroupThreads)
+    portable_kernel_in_groups(const __grid_constant__ Params params, Buffers... buffers) {
+  __shared__ typename Kernel::template Shared<T> shared;
+  Kernel::template run<T>(buffers..., &shared, &params, static_cast<Long>(blockIdx.x) * kGroupThreads + threadIdx.x);
+}
+
 class Launcher {
  public:
   explicit Launcher(const Context& context) : context_(context) {}
@@ -23,6 +30,13 @@ class Launcher {
   template <class Kernel, class T, class Params, class... Buffers>
   void launch(Long count, const Params& params, Buffers... buffers) const {
     cuda::launch(context_, portable_kernel<Kernel, T, Params, Buffers...>, grid_for(count, 128), count, params,
+                 buffers...);
+  }
+
+  static constexpr bool kHasGroups = true;
+  template <class Kernel, class T, class Params, class... Buffers>
+  void launch_groups(Long groups, const Params& params, Buffers... buffers) const {
+    cuda::launch(context_, portable_kernel_in_groups<Kernel, T, Params, Buffers...>, {groups, kGroupThreads}, params,
                  buffers...);
   }
 

@@ -25,6 +25,14 @@ struct Launch {
 #define MP_RUN(function, ...) \
   if (thread_id < launch.count) function<T>(__VA_ARGS__, &launch.params, launch.first + thread_id)
 
+// The same for a kernel whose groups each have memory of the type `Shared`. Its count is of whole groups.
+#define MP_RUN_GROUP(function, Shared, ...) \
+  MP_THREADGROUP(Shared, shared);           \
+  MP_RUN(function, __VA_ARGS__, &shared)
+
+#ifndef MP_THREADGROUP
+#define MP_THREADGROUP(Type, name) threadgroup Type name
+#endif
 #ifndef MP_ENTRY
 #define MP_ENTRY(name, function, T) template [[host_name(#name)]] kernel decltype(function<T>) function<T>;
 #endif

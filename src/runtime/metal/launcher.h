@@ -3,12 +3,13 @@
 
 #include <cstring>
 #include <string>
+#include <utility>
 
 #include "core/checks.h"
 #include "core/dry_run.h"
 #include "core/dtype.h"
+#include "runtime/counting_sort.h"
 #include "runtime/launcher.h"
-#include "runtime/merge_sort.h"
 
 namespace millpond::metal_plan {
 
@@ -21,15 +22,52 @@ class Launcher {
 
   [[nodiscard]] const Context& context() const { return context_; }
 
-  // Metal grids are 32-bit, so a long launch goes in pieces. Each piece's parameters start with its Grid.
   template <class Kernel, class T, class Params, class... Buffers>
   void launch(Long count, const Params& params, Buffers... buffers) const {
+    dispatch(described<Kernel, T>(params, buffers...), count);
+  }
+
+  static constexpr bool kHasGroups = true;
+  template <class Kernel, class T, class Params, class... Buffers>
+  void launch_groups(Long groups, const Params& params, Buffers... buffers) const {
+    MetalLaunch launch = described<Kernel, T>(params, buffers...);
+    launch.group_size = kGroupThreads;
+    dispatch(std::move(launch), groups * kGroupThreads);
+  }
+
+  [[nodiscard]] Long* faults() const {
+    return context_.metal != nullptr ? static_cast<Long*>(context_.metal->faults) : nullptr;
+  }
+  void raise_faults() const {}
+
+  static std::size_t sort_scratch_bytes(const SortJob& job) { return counting_sort_scratch_bytes(job); }
+  void sort(const SortJob& job) const { counting_sort(*this, job); }
+
+ private:
+  static constexpr int kGridWords = 2;
+  static constexpr Long kMaxThreads = Long{1} << 30;
+
+  static void bind(MetalLaunch& launch, const void* buffer) { launch.buffers.push_back(buffer); }
+  template <class Buffer, int kCount>
+  static void bind(MetalLaunch& launch, const Array<Buffer, kCount>& buffers) {
+    for (const void* buffer : buffers.at) bind(launch, buffer);
+  }
+
+  template <class Kernel, class T, class Params, class... Buffers>
+  static MetalLaunch described(const Params& params, Buffers... buffers) {
     if (dtype_of<T>() == DType::kFloat64) {
       fail(StatusCode::kUnsupportedType, "the dtype is float64, which Metal does not have; use float32 or the CPU");
     }
-    MetalLaunch piece{std::string(Kernel::kName) + "_" + name_of(dtype_of<T>()), {buffers...}, {}, 0};
-    piece.params.resize(kGridWords + ceil_div(sizeof params, sizeof(Long)));
-    std::memcpy(&piece.params[kGridWords], &params, sizeof params);
+    MetalLaunch launch;
+    launch.kernel = std::string(Kernel::kName) + "_" + name_of(dtype_of<T>());
+    (bind(launch, buffers), ...);
+    launch.params.resize(kGridWords + ceil_div(sizeof params, sizeof(Long)));
+    std::memcpy(&launch.params[kGridWords], &params, sizeof params);
+    return launch;
+  }
+
+  // Metal grids are 32-bit, so a long launch goes in pieces. Each piece's parameters start with its first id and count.
+  void dispatch(MetalLaunch piece, Long count) const {
     for (Long first = 0; first < count; first += kMaxThreads) {
       piece.threads = lesser(count - first, kMaxThreads);
       piece.params[0] = first;
@@ -38,17 +76,6 @@ class Launcher {
     }
   }
 
-  [[nodiscard]] Long* faults() const {
-    return context_.metal != nullptr ? static_cast<Long*>(context_.metal->faults) : nullptr;
-  }
-  void raise_faults() const {}
-
-  static std::size_t sort_scratch_bytes(const SortJob& /*job*/) { return 0; }
-  void sort(const SortJob& job) const { merge_sort(*this, job); }
-
- private:
-  static constexpr int kGridWords = 2;
-  static constexpr Long kMaxThreads = Long{1} << 30;
   const Context& context_;
 };
 

@@ -1,4 +1,4 @@
-// Binary search in sorted keys, and the merge sort that Metal builds from it.
+// Binary search in sorted keys.
 #ifndef MILLPOND_RUNTIME_PORTABLE_SEARCH_H
 #define MILLPOND_RUNTIME_PORTABLE_SEARCH_H
 
@@ -19,22 +19,6 @@ MP_FN Long first_at_least(Keys keys, Long begin, Long end, Long key) {
     }
   }
   return begin;
-}
-
-struct MergeParams {
-  Long count, run;
-};
-
-// Merges neighbouring sorted runs. Each element finds its own place; equal keys keep their order.
-template <class T, class In, class Out, class Params>
-MP_FN void merge_runs(In keys, In numbers, Out merged_keys, Out merged_numbers, Params p, Long id) {
-  const Long left = id & ~(2 * p->run - 1);
-  const Long right = lesser<Long>(left + p->run, p->count);
-  const Long end = lesser<Long>(right + p->run, p->count);
-  const Long key = keys[id];
-  const Long other = id < right ? first_at_least(keys, right, end, key) : first_at_least(keys, left, right, key + 1);
-  merged_keys[id + other - right] = keys[id];
-  merged_numbers[id + other - right] = numbers[id];
 }
 
 }  // namespace millpond

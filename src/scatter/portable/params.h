@@ -50,8 +50,9 @@ MP_FN Offsets walked_offsets(P p, Long outer) {
 
 template <class P>
 MP_FN Three element_at(P p, Long rows, Long id) {
-  const Long row = id / p->inner;
-  return {row / rows, row % rows, id % p->inner};
+  const Division<Long> row = divide(id, p->inner);
+  const Division<Long> outer = divide(row.quotient, rows);
+  return {outer.quotient, outer.remainder, row.remainder};
 }
 
 // A bad value gets the key `slots`, which nothing owns.

@@ -83,7 +83,8 @@ void pool_one(const Problem& problem, Five at) {
   const Windows w = windows_at(p, at);
   if (problem.operation == Operation::kMax)
     return write_max<T>(input, output, problem.places(), problem.indices(), p, at, w);
-  output[offset_of(at, p->output)] = narrow<T>(average(sum_of_powers<T>(input, p->input, p, at, w, 1), p->divisor, w));
+  const Wide<T> sum = sum_powers<T>(input, p->input, p, ChannelRun<1, Long>{at, 0}, w, all_terms(), 1).at[0];
+  output[offset_of(at, p->output)] = narrow<T>(average(sum, p->divisor, w));
 }
 
 template <class T>
