@@ -38,7 +38,7 @@ def compile_for_mac(*arguments):
 
 def compile_all(sources, flags, folder):
     objects = [folder / f"{number}.o" for number in range(len(sources))]
-    # The kernels in simd/ folders only build when they are optimised.
+
     common = [
         "-std=c++17",
         "-Wall",
@@ -51,7 +51,7 @@ def compile_all(sources, flags, folder):
         *flags,
     ]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
-        list(threads.map(lambda source, to: compile_for_mac(*common, "-O1", "-c", source, "-o", to), sources, objects))
+        list(threads.map(lambda source, to: compile_for_mac(*common, "-O0", "-c", source, "-o", to), sources, objects))
     return objects
 
 

@@ -186,8 +186,10 @@ def sort_and_share():
     index = torch.arange(5000) ** 2 % 400
     assert torch.equal(millpond.ScatterPlan(index, 400)._sorted.flatten()[5000:], index.argsort(stable=True).int())
     x = torch.arange(8 * 1600.0).view(1, 8, 40, 40) % 977
-    assert torch.equal(millpond.max_pool2d(x, 40).flatten(), x.flatten(2).amax(2)[0])
-    assert torch.equal(millpond.avg_pool2d(x, 40, divisor_override=1).flatten(), x.flatten(2).sum(2)[0])
+    for side in (40, 7):  # A large team, and one of two threads.
+        window = x[:, :, :side, :side]
+        assert torch.equal(millpond.max_pool2d(window, side).flatten(), window.amax((2, 3))[0])
+        assert torch.equal(millpond.avg_pool2d(window, side, divisor_override=1).flatten(), window.sum((2, 3))[0])
 
 
 def editing_barrier(number, statement):
@@ -214,6 +216,8 @@ def test_a_planted_missing_barrier_is_caught(number):
 @pytest.mark.slow
 @pytest.mark.parametrize("number", BARRIERS)
 def test_thread_sanitizer_finds_a_race_without_any_one_barrier(number):
+    with unguarded(Simulator(sanitizers="thread")):
+        sort_and_share()
     with (
         unguarded(Simulator(editing_barrier(number, ""), sanitizers="thread")),
         pytest.raises(AssertionError, match="data race"),

@@ -53,6 +53,9 @@ struct Member {
 template <class S>
 MP_FN Member member_of(S sharing, Long id) {
   const int place = place_in_group(id);
+  if (sharing->team_bits == 0)
+    return {
+        lesser(id, sharing->results - 1), all_terms(), 0, place, 0, 1, id < sharing->results, id < sharing->results};
   const int teams_bits = kGroupBits - sharing->team_bits;
   const bool interleave = sharing->teams_interleave != 0;
   const int team = interleave ? place & ((1 << teams_bits) - 1) : place >> sharing->team_bits;

@@ -86,7 +86,7 @@ MP_FN Vec<E, N> lane_numbers() {
 // Puts each 16-bit element in the upper half of a word.
 template <int N>
 MP_FN Vec<unsigned, N> load_high(const void* from) {
-  using Words = Vec<unsigned, N>;
+  using Words [[maybe_unused]] = Vec<unsigned, N>;
 #ifdef __AVX512F__
   if constexpr (N == 16) {
     const auto sources = bit_cast<__m512i>(lane_numbers<unsigned, N>() << 16);

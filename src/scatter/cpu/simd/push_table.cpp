@@ -112,8 +112,8 @@ MP_FN void add_members(const PushTableJob& job, Long task, Cell* cells, Three st
               Term terms[kKeyPiece];
               make_terms(member, scale, terms);
               member += kKeyPiece;
-              return update_in_batches(kKeyPiece, locate,
-                                       [&, term = terms](Cell* cell) mutable MP_INLINED { add(*cell, *term++); });
+              const Term* term = terms;
+              return update_in_batches(kKeyPiece, locate, [&](Cell* cell) MP_INLINED { add(*cell, *term++); });
             }
           }
           update_in_batches(piece, locate,
