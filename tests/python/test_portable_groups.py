@@ -78,7 +78,8 @@ def test_large_bins_and_crowded_pixels_match_the_oracle(target, method, sides, c
     channels = math.prod(size) if method.startswith("ps_") else 2
     x = random_values(rng, (1, channels, *sides), torch.float32, "ties").to(target.device).requires_grad_()
     # Whole lengths keep the positions of hundreds of samples exact in float32.
-    distinct = np.array([[0, 0, 1, sides[1] - 1, sides[0] - 1], [0, -3, 0, sides[1] // 2, 4]]) + [0, *[17 / 64] * 4]
+    distinct = np.array([[0, 0, 1, sides[1] - 1, sides[0] - 1], [0, -3, 0, sides[1] // 2, 4]], dtype=float)
+    distinct[:, 1:] += 17 / 64
     drawn = np.arange(count) % 2
     values, pullback = oracle_roi.pool_boxes(method, array(x), distinct, size, 1)
     options = {"sampling_ratio": 0} if "align" in method else {}

@@ -24,9 +24,8 @@ import millpond
 
 UPRIGHT = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
 EVERY_METHOD = (*UPRIGHT, "max", "rotated", "3d")
-# What a kernel serves, if not just the upright methods.
-METHODS = {
-    "": EVERY_METHOD,
+# What a kernel serves, if not the upright methods on CUDA, or every method on the CPU.
+ON_CUDA = {
     "portable": EVERY_METHOD,
     "atomic_fixed_point": EVERY_METHOD,
     "gather_channels": UPRIGHT[:2],
@@ -37,7 +36,12 @@ METHODS = {
     "push_bands": ("roi_pool",),
 }
 PASSES = ("forward", "backward")
-VARIANTS = [(*pair, method) for pair in kernels("roi", *PASSES) for method in METHODS.get(pair[1], UPRIGHT)]
+ON_THE_CPU = {"gather_channels": tuple(method for method in EVERY_METHOD if not method.startswith("ps_"))}
+VARIANTS = [
+    (target, kernel, method)
+    for target, kernel in kernels("roi", *PASSES)
+    for method in (ON_CUDA.get(kernel, UPRIGHT) if target == "cuda" else ON_THE_CPU.get(kernel, EVERY_METHOD))
+]
 
 
 def draw_boxes(rng, count, images, sides):
@@ -59,7 +63,7 @@ def draw_problem(rng, method):
     small = sensitive or method not in UPRIGHT
     sides = rng.integers(1, 12 if method not in UPRIGHT else 45, rank).tolist()
     size = rng.integers(1, 5 if small else pick(rng, [8, 8, 20]), rank).tolist()
-    channels = pick(rng, [1, 3, 8, 19] if small else [1, 3, 8, 16, 37, 72, 136, 264]) * (
+    channels = pick(rng, [1, 3, 8, 19, 37] if small else [1, 3, 8, 16, 37, 72, 136, 264]) * (
         math.prod(size) if sensitive else 1
     )
     images, scale = int(rng.integers(1, 4)), pick(rng, [1.0, 0.5, 0.25])

@@ -24,6 +24,7 @@ from support import (
 )
 
 import millpond
+import millpond.torch_scatter
 
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
 PASSES = ("forward", "backward")
@@ -250,3 +251,24 @@ def test_a_few_slices_of_any_layout_are_updated_in_place(target, reduce):
             assert_close(problem(updated, src, out=updated), problem.expected(base, src)[0])
         updated.fill_(7)
         assert (whole == 7).all()
+
+
+@on_each([pair for pair in kernels("scatter", "forward") if pair[1] in ("sort_groups", "portable", "")])
+def test_logsumexp_matches_the_oracle(target, kernel, seeds):
+    for seed in seeds(30):
+        rng = np.random.default_rng(7000 + seed)
+        rows, width = pick(rng, [(9, 1100), (60, 1), (60, 3), (60, 16), (60, 70), (5000, 1), (5000, 21)])
+        dtype, kind = pick(rng, target.floats), pick(rng, ["normal", "normal", "special"])
+        src = random_values(rng, (rows, width), dtype, kind) * pick(rng, [1, 40])
+        index = (rng.random(rows) ** 4 * 7).astype(np.int64)
+        members, grad = array(src), random_values(rng, (9, width), dtype)
+        with np.errstate(invalid="ignore"):
+            totals = np.stack([np.logaddexp.reduce(members[index == slot], initial=-np.inf) for slot in range(9)])
+            shares = np.exp(members - totals[index]) * array(grad)[index]
+        src = pick(rng, LAYOUTS)(src.to(target.device)).requires_grad_()
+        with forcing(kernel), described(f"seed {seed}: {rows} x {width} {dtype} {kind}"):
+            y = millpond.torch_scatter.scatter_logsumexp(src, torch.tensor(index, device=src.device), 0, dim_size=9)
+            assert_close(y, np.where(np.isin(range(9), index)[:, None], totals, 0))
+            (actual,) = torch.autograd.grad(y, src, grad.to(src.device))
+            is_finite = np.isfinite(totals[index])
+            assert_close(actual[torch.tensor(is_finite, device=src.device)], shares[is_finite], scale=1)

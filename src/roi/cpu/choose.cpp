@@ -10,7 +10,8 @@ bool repays_staging(const Problem& problem) {
   if (p.channels < (p.method == kPsPool ? tuning.least_channels_to_stage_rectangles : tuning.least_channels_to_stage))
     return false;
   if (problem.backward && p.maps[0].c == 1 && !is_position_sensitive(p.method)) return true;
-  return level_repays_staging(problem, p.levels - 1) && !(problem.backward && p.method == kPool);
+  return level_repays_staging(problem, p.levels - 1) &&
+         !(problem.backward && (p.method == kPool || p.method == kAlignMax));
 }
 
 // A bin of ps_roi_align lists its taps for itself alone.

@@ -1,4 +1,6 @@
 // How an ROI problem is cut into tasks for the CPU kernels.
+#include <algorithm>
+
 #include "core/checks.h"
 #include "roi/cpu/jobs.h"
 #include "roi/cpu/tuning.h"
@@ -11,19 +13,27 @@ namespace {
 
 constexpr Long kMostTileBytes = 32 * cpu::kTileBytes;
 
-Long bins_per_map(const Problem& problem) { return is_position_sensitive(problem.params.method) ? 1 : problem.bins(); }
+// Those that a kernel holds at once: of one slice of one map.
+Long bins_per_map(const Problem& problem) {
+  const Params& p = problem.params;
+  return is_position_sensitive(p.method) ? 1 : Long{p.bins_y} * p.bins_x;
+}
+
+Long pixels_per_row(const Map& map) { return Long{map.depth} * map.width; }
+Long most_bins_along_axis(const Params& p) { return std::max({p.bins_z, p.bins_y, p.bins_x}); }
 
 // The sizes of the boxes are not known yet, so a bin is taken to read this many pixels.
 double rough_taps(const Problem& problem) {
   const Params& p = problem.params;
   const double side = p.sampling_ratio > 0 && !is_rounded(p.method) ? 1.5 * p.sampling_ratio : 3;
-  return side * side;
+  return side * side * (p.is_3d != 0 ? side : 1);
 }
 
 // The most that taps_per_bin can come to over the bins of one axis.
 Long most_taps(const Params& p, const Map& map) {
-  const Long side = greater(map.height, map.width);
-  const Long bins = is_position_sensitive(p.method) ? 1 : greater(p.bins_y, p.bins_x);
+  if (!separates(p.method)) return 0;
+  const Long side = std::max({map.depth, map.height, map.width});
+  const Long bins = is_position_sensitive(p.method) ? 1 : most_bins_along_axis(p);
   return p.sampling_ratio > 0 && !is_rounded(p.method) ? 2 * p.sampling_ratio * bins : side * bins;
 }
 
@@ -46,16 +56,17 @@ Plan plan_level(const Problem& problem, int level, Lanes lanes, Long threads) {
   Long tile_pixels = 0;
   if (problem.backward) {
     constexpr Long kLeastRows = 16;
-    const Long rows = lesser<Long>(p.method == kPool ? map.height : kLeastRows, map.height);
+    const Long rows = lesser<Long>(p.method == kPool || !separates(p.method) ? map.height : kLeastRows, map.height);
+    const Long row_bytes = pixels_per_row(map) * cell;
     if (lanes == Lanes::kStrided)
-      tasks.slab = clamped<Long>(cpu::kTileBytes / (rows * map.width * cell) / group, 1, 4) * group;
-    while (tasks.slab > vector && tasks.slab * rows * map.width * cell > 3 * cpu::kTileBytes) tasks.slab /= 2;
+      tasks.slab = clamped<Long>(cpu::kTileBytes / (rows * row_bytes) / group, 1, 4) * group;
+    while (tasks.slab > vector && tasks.slab * rows * row_bytes > 3 * cpu::kTileBytes) tasks.slab /= 2;
     tasks.slab = lesser(tasks.slab, ceil_div(p.channels, vector) * vector);
-    const Long fitting = greater<Long>(3 * cpu::kTileBytes / (tasks.slab * map.width * cell), 1);
+    const Long fitting = greater<Long>(3 * cpu::kTileBytes / (tasks.slab * row_bytes), 1);
     tasks.parts =
         greater(ceil_div<Long>(map.height, fitting), lesser<Long>(ceil_div(wanted_tasks, tasks.count()), map.height));
     tasks.parts = ceil_div<Long>(map.height, tasks.band_rows());
-    tile_pixels = tasks.band_rows() * map.width;
+    tile_pixels = tasks.band_rows() * pixels_per_row(map);
   } else if (lanes == Lanes::kStaged) {
     // Channels-last bins are turned into a tile by the vector. One at a time, each would read all of the map's lines.
     if (map.c == 1 && tasks.maps_per_image() >= vector) {
@@ -71,8 +82,8 @@ Plan plan_level(const Problem& problem, int level, Lanes lanes, Long threads) {
     if (p.boxes * tasks.count() < wanted_tasks) tasks.slab = lesser(p.channels, group);
     tasks.parts = clamped<Long>(ceil_div(4 * wanted_tasks, tasks.count()), 1, greater<Long>(p.boxes, 1));
   }
-  const Long lists = 2 * (cpu::whole_lines(tasks.most_taps * 2 * cell) +
-                          cpu::whole_lines(greater(p.bins_y, p.bins_x) * Long{sizeof(Range<int>)}));
+  const Long lists = (p.is_3d != 0 ? 3 : 2) * (cpu::whole_lines(tasks.most_taps * 2 * cell) +
+                                               cpu::whole_lines(most_bins_along_axis(p) * Long{sizeof(Range<int>)}));
   return {tasks, isa,
           lists + 2 * cpu::whole_lines(bins_per_map(problem) * group * cell) +
               cpu::whole_lines(tile_pixels * tasks.slab * cell)};
@@ -120,15 +131,18 @@ void run_levels(const Context& context, const Problem& problem, Lanes lanes) {
 template <Lanes kLanes>
 bool applies(const Problem& problem) {
   const Params& p = problem.params;
-  if (p.is_3d != 0 || p.method == kAlignMax || p.method == kAlignRotated || p.images == 0) return false;
+  if (p.images == 0) return false;
   const Long cell = wide_bytes(problem.dtype);
   const Long vector_bytes = kLanes == Lanes::kStrided ? cell : cpu::vector_bytes(cpu::isa_within(p.channels * cell));
   if (problem.bins() == 0 || bins_per_map(problem) * cpu::kGroup * vector_bytes > kMostTileBytes) return false;
   for (int level = 0; level < p.levels; ++level) {
     const Map& map = p.maps[level];
-    if (map.height * map.y + map.width * map.x >= kMaxInt || most_taps(p, map) * 4 * cell > kMostTileBytes)
+    if (map.depth * map.z + map.height * map.y + map.width * map.x >= kMaxInt ||
+        most_taps(p, map) * 4 * cell > kMostTileBytes)
       return false;
-    const Long least_pixels = problem.backward ? map.width : kLanes == Lanes::kStaged ? problem.pixels(level) : 0;
+    const Long least_pixels = problem.backward           ? pixels_per_row(map)
+                              : kLanes == Lanes::kStaged ? problem.pixels(level)
+                                                         : 0;
     if (least_pixels * vector_bytes > kMostTileBytes) return false;
     if (kLanes == Lanes::kAdjacent &&
         (map.c != 1 || is_position_sensitive(p.method) || p.channels * cell < vector_bytes))

@@ -136,13 +136,17 @@ MP_FN Real sample_weight(Map map, Point<Real> sample, Run run) {
   return weight_on(tap_at(sample.y, map.height), run.y) * weight_on(tap_at(sample.x, map.width), run.x);
 }
 
+// The sample that scan_samples numbered so, or a point off the map if there is none such.
+template <class Real>
+MP_FN Point<Real> winning_sample(Box<Real> box, Bin bin, SampleRanges near, int winner) {
+  const int per_row = near.x.end - near.x.begin;
+  if (winner < 0 || per_row <= 0 || winner / per_row >= near.y.end - near.y.begin) return {-2, -2};
+  return sample_point(box, bin, near.y.begin + winner / per_row, near.x.begin + winner % per_row);
+}
+
 template <class Real>
 MP_FN Real winning_sample_weight(Map map, Box<Real> box, Bin bin, Run run, int winner) {
-  const SampleRanges near = samples_over(box, bin, map);
-  const int per_row = near.x.end - near.x.begin;
-  if (winner < 0 || per_row <= 0 || winner / per_row >= near.y.end - near.y.begin) return 0;
-  return sample_weight(map, sample_point(box, bin, near.y.begin + winner / per_row, near.x.begin + winner % per_row),
-                       run);
+  return sample_weight(map, winning_sample(box, bin, samples_over(box, bin, map), winner), run);
 }
 
 template <class Real>
@@ -206,15 +210,15 @@ MP_FN RunSums<Wide<T>> add_box(RunSums<Wide<T>> sums, In grad_output, Winners wi
   using Real = Wide<T>;
   const Map map = p->maps[run.level];
   const BinRanges near = bins_around(p, box, run);
-  const bool separates = p->method != kAlignMax && p->method != kAlignRotated;
+  const bool by_axes = separates(p->method);
   for (int z = near.z.begin; z < near.z.end; ++z) {
     const Real deep = p->is_3d != 0 ? bin_weight(p->method, box.z, z, run.z, map.depth) : Real(1);
     MP_FOR_SHARE(int, y, near.y, share.along[kAlongBinRows]) {
-      const Real down = separates ? deep * bin_weight(p->method, box.y, y, run.y, map.height) : Real(1);
+      const Real down = by_axes ? deep * bin_weight(p->method, box.y, y, run.y, map.height) : Real(1);
       if (down == 0) continue;
       MP_FOR_SHARE(int, x, near.x, share.along[kAlongBinColumns]) {
         const Long winner = ((number * p->channels + run.channel) * p->bins_y + y) * p->bins_x + x;
-        const Real weight = separates                ? down * bin_weight(p->method, box.x, x, run.x, map.width)
+        const Real weight = by_axes                  ? down * bin_weight(p->method, box.x, x, run.x, map.width)
                             : p->method == kAlignMax ? winning_sample_weight(map, box, {z, y, x}, run, winners[winner])
                                                      : rotated_bin_weight(map, box, {z, y, x}, run);
         if (weight == 0) continue;

@@ -249,8 +249,7 @@ MP_FN Array<Winner<Wide<T>>, kChannels> pool_upright_bin(ChannelPlanes<kChannels
 template <class T, int kChannels, class In, class P>
 MP_FN Array<Winner<Wide<T>>, kChannels> pool_bin(ChannelPlanes<kChannels, In> planes, Map map, Box<Wide<T>> box,
                                                  Bin bin, P p, Share share) {
-  if (p->method == kAlignMax || p->method == kAlignRotated)
-    return scan_samples<T>(planes, map, box, bin, p->method == kAlignMax, share);
+  if (!separates(p->method)) return scan_samples<T>(planes, map, box, bin, p->method == kAlignMax, share);
   if (p->is_3d == 0) return pool_upright_bin<T>(planes, map, box, bin, p->method, share);
   return means_of(sum_over_depth<T>(planes, map, box, bin, share),
                   samples_per_bin(box) * static_cast<Wide<T>>(greater(box.z.samples, 1)));

@@ -12,6 +12,8 @@ enum Method : int { kAlign, kAlignMax, kAlignRotated, kPool, kPsAlign, kPsPool }
 
 MP_FN bool is_rounded(int method) { return method == kPool || method == kPsPool; }
 MP_FN bool is_position_sensitive(int method) { return method == kPsAlign || method == kPsPool; }
+// Whether a pixel's weight in a bin is a product of one for each axis.
+MP_FN bool separates(int method) { return method != kAlignMax && method != kAlignRotated; }
 
 template <class Real>
 struct BoxAxis {

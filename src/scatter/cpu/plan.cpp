@@ -78,8 +78,6 @@ void run_plan(const Context& context, const Problem& problem) {
   sort_entries(launcher, problem, carve_plan(launcher, problem));
 }
 
-bool sorted_applies(const Problem& problem) { return problem.params.options.reduce != kLogSumExp; }
-
 void run_sorted(const Context& context, const Problem& given) {
   constexpr int kChunkBits = 8;
   cpu::Launcher launcher(context);
@@ -242,7 +240,7 @@ Cell cell_for(const Problem& problem) {
 }
 
 const Kernel<Problem> kSortKeys = {"sort_keys", always, run_plan};
-const Kernel<Problem> kSortGroups = {"sort_groups", sorted_applies, run_sorted};
+const Kernel<Problem> kSortGroups = {"sort_groups", always, run_sorted};
 const Kernel<Problem> kSortShortGroups = {"sort_short_groups", short_groups_applies, run_short_groups};
 const Kernel<Problem> kPushTable = {"push_table", table_applies, run_table};
 const Kernel<Problem> kSelectRows = {"select_rows", has_vector_kernels, run_rows};

@@ -90,7 +90,7 @@ MP_FN void write_record(int reduce, Tallies tallies, Factors factors, P p, Three
   if (p->has_record == 0 || (is_additive(reduce) && at.outer + at.inner > 0)) return;
   const Long position = record_position(reduce, p, at);
   tallies[position] = outcome.tally;
-  if (reduce == kProd || reduce == kLogSumExp) factors[position] = outcome.factor;
+  if (has_factor(reduce)) factors[position] = outcome.factor;
   if (reduce == kLogSumExp) factors[target_count(p) + position] = outcome.peak;
 }
 
@@ -99,7 +99,7 @@ MP_FN Outcome<Wide<T>> read_record(In out, Tallies tallies, Factors factors, P p
   const int reduce = p->options.reduce;
   const Long position = record_position(reduce, p, at);
   Outcome<Wide<T>> outcome = {0, p->has_record != 0 ? unsigned(tallies[position]) : 0u, 0, 0};
-  if (reduce == kProd || reduce == kLogSumExp) outcome.factor = factors[position];
+  if (has_factor(reduce)) outcome.factor = factors[position];
   if (reduce == kLogSumExp) outcome.peak = factors[target_count(p) + position];
   if (shares_ties(reduce)) outcome.value = widen(T(out[offset_of(at, p->out)]));
   return outcome;

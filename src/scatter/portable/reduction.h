@@ -13,6 +13,7 @@ enum Reduction : int { kSum, kMean, kProd, kMax, kMin, kFirstMax, kFirstMin, kLo
 MP_FN constexpr bool is_additive(int reduce) { return reduce == kSum || reduce == kMean; }
 MP_FN constexpr bool shares_ties(int reduce) { return reduce == kMax || reduce == kMin; }
 MP_FN constexpr bool takes_first(int reduce) { return reduce == kFirstMax || reduce == kFirstMin; }
+MP_FN constexpr bool has_factor(int reduce) { return reduce == kProd || reduce == kLogSumExp; }
 MP_FN constexpr bool seeks_least(int reduce) { return reduce == kMin || reduce == kFirstMin; }
 
 //               value        factor                tally

@@ -29,6 +29,7 @@ struct AxisTaps {
 template <class Real>
 struct BoxTaps {
   AxisTaps<Real> y, x;
+  AxisTaps<Real> z = {0, 1, nullptr, nullptr};  // Listed only in 3-D.
 
   MP_FN BoxTaps(const Tasks& tasks, const Task& task, char*& scratch) {
     const Params& p = tasks.problem->params;
@@ -40,8 +41,32 @@ struct BoxTaps {
     };
     y = along(task.own_bin / p.bins_x, p.bins_y);
     x = along(task.own_bin % p.bins_x, p.bins_x);
+    if (p.is_3d != 0) z = along(0, p.bins_z);
   }
 };
+
+// Calls `visit(offset, weight)` for each slice that a bin reads. A 2-D map is one slice, and the compiler drops its
+// weight.
+template <bool kIs3d, class Real, class Visit>
+MP_FN void for_each_slice(const AxisTaps<Real>& z, int bin, Visit visit) {
+  if constexpr (kIs3d) {
+    for (int at = z.spans[bin].begin; at < z.spans[bin].end; ++at) visit(z.taps[at].offset, z.taps[at].weight);
+  } else {
+    visit(0, Real{1});
+  }
+}
+
+// Calls `visit(y, x, weight)` for each pixel that one sample of a bin reads.
+template <class Real, class Visit>
+MP_FN void for_each_corner(const Map& map, Point<Real> sample, Visit visit) {
+  const Tap<Real> y = tap_at(sample.y, map.height);
+  const Tap<Real> x = tap_at(sample.x, map.width);
+#pragma GCC unroll 4
+  for (int corner = 0; corner < 4; ++corner) {
+    const Real weight = y.weights[corner / 2] * x.weights[corner % 2];
+    if (weight != 0) visit(Long{y.low} + corner / 2, Long{x.low} + corner % 2, weight);
+  }
+}
 
 // The task's bin of one box of ps_roi_pool.
 template <class Real>
@@ -60,31 +85,32 @@ struct Rectangle {
   }
 };
 
-// Some rows of the task's channels of its maps, which are the innermost axis.
+// Some rows of the task's channels: of every slice of a volume, or of its maps, which are then the innermost axis.
 MP_FN simd::Block map_block(const Tasks& tasks, const Task& task, Range<Long> rows) {
   const Map& map = tasks.map();
   const Long channel = task.first_channel * tasks.maps_per_image() + task.own_bin;
-  return {tasks.problem->maps[tasks.level],
-          tasks.problem->dtype,
-          task.image * map.n + channel * map.c + rows.begin * map.y,
-          {task.channels, tasks.maps_per_image() * map.c},
-          {rows.end - rows.begin, map.y},
-          {map.width, map.x},
-          {task.maps, map.c}};
+  const simd::Extent lanes = {task.channels, tasks.maps_per_image() * map.c};
+  const simd::Extent down = {rows.end - rows.begin, map.y};
+  const simd::Extent across = {map.width, map.x};
+  const Long offset = task.image * map.n + channel * map.c + rows.begin * map.y;
+  const void* data = tasks.problem->maps[tasks.level];
+  if (map.depth > 1) return {data, tasks.problem->dtype, offset, lanes, {map.depth, map.z}, down, across};
+  return {data, tasks.problem->dtype, offset, lanes, down, across, {task.maps, map.c}};
 }
 
-// Some rows of bins, for some channels of one box's output or its gradient.
+// Some rows of one slice of bins, for some channels of one box's output or its gradient.
 template <class Real>
 MP_FN simd::Block bins_block(const Problem& problem, const BoxTaps<Real>& taps, Long box, Range<Long> channels,
-                             Range<Long> rows) {
+                             int slice, Range<Long> rows) {
   const Params& p = problem.params;
-  return {problem.pooled,
-          problem.dtype,
-          box * p.k + channels.begin * p.c + (taps.y.first_bin + rows.begin) * p.y + taps.x.first_bin * p.x,
-          {channels.end - channels.begin, p.c},
-          {1, 0},
-          {rows.end - rows.begin, p.y},
-          {taps.x.bins, p.x}};
+  return {
+      problem.pooled,
+      problem.dtype,
+      box * p.k + channels.begin * p.c + slice * p.z + (taps.y.first_bin + rows.begin) * p.y + taps.x.first_bin * p.x,
+      {channels.end - channels.begin, p.c},
+      {1, 0},
+      {rows.end - rows.begin, p.y},
+      {taps.x.bins, p.x}};
 }
 
 }  // namespace MILLPOND_ISA

@@ -1,7 +1,7 @@
-// The upright ROI operators, forward, with lanes along the channels.
+// The ROI operators, forward, with lanes along the channels.
 // Owner:      a task owns a slab of the channels of some of one image's boxes.
-// Repeatable: each lane takes its bin's pixels in row-major order.
-// Cost:       weights separate into rows and columns, so a box's geometry is two short lists. The output runs along the
+// Repeatable: each lane takes its bin's pixels, or its samples, in row-major order.
+// Cost:       upright weights separate by axis, so a box's geometry is a short list for each. The output runs along the
 //             bins, so results are turned in a small tile.
 #include "roi/cpu/simd/box_taps.h"
 #include "runtime/cpu/simd/maxima.h"
@@ -15,7 +15,7 @@ using namespace simd;
 template <class T>
 struct Planes {
   const T* first;
-  Long y, x, lane;  // Strides.
+  Long z, y, x, lane;  // Strides.
 };
 
 // Positions in `order`.
@@ -25,23 +25,65 @@ MP_FN Range<Long> boxes_of_part(const Tasks& tasks, const Task& task) {
   return {all.begin + task.part * share, lesser(all.begin + (task.part + 1) * share, all.end)};
 }
 
-template <int U, int N, class T, class W = Wide<T>>
-void average_bins(const T* first, Long step, const BoxTaps<W> taps, W* results) {
+template <int U, int N, bool kIs3d, class T, class W = Wide<T>>
+void average_bins(const T* first, Long step, const BoxTaps<W> taps, int slice, W* results) {
   for (int i = 0; i < taps.y.bins; ++i) {
     const Range<int> rows = taps.y.spans[i];
     for (int j = 0; j < taps.x.bins; ++j, results += U * N) {
       const Range<int> columns = taps.x.spans[j];
       Vec<W, N> sums[U] = {};
-      for (int row = rows.begin; row < rows.end; ++row) {
-        const WeightedTap<W> down = taps.y.taps[row];
-        for (int column = columns.begin; column < columns.end; ++column) {
-          const WeightedTap<W> across = taps.x.taps[column];
-          const T* pixel = first + down.offset + across.offset;
-          for (int u = 0; u < U; ++u)
-            sums[u] = add_scaled(sums[u], down.weight * across.weight, load<N>(pixel + u * (N > 1 ? N : step)));
+      for_each_slice<kIs3d>(taps.z, slice, [&](int offset, W deep) MP_INLINED {
+        for (int row = rows.begin; row < rows.end; ++row) {
+          const WeightedTap<W> down = taps.y.taps[row];
+          for (int column = columns.begin; column < columns.end; ++column) {
+            const WeightedTap<W> across = taps.x.taps[column];
+            const T* pixel = first + offset + down.offset + across.offset;
+            for (int u = 0; u < U; ++u)
+              sums[u] =
+                  add_scaled(sums[u], deep * down.weight * across.weight, load<N>(pixel + u * (N > 1 ? N : step)));
+          }
+        }
+      });
+      for (int u = 0; u < U; ++u) store<N>(results + u * N, sums[u]);
+    }
+  }
+}
+
+// scan_samples, for the mean of a rotated bin or the largest sample of an upright one.
+template <int U, int N, class T, class W = Wide<T>>
+void sample_bins(const Planes<T> planes, const Params& p, const Map map, const Box<W> box, W* results,
+                 Rank<W>* positions) {
+  using V = Vec<W, N>;
+  const bool takes_max = p.method == kAlignMax;
+  const Long step = N > 1 ? N : planes.lane;
+  for (Bin bin = {0, 0, 0}; bin.y < p.bins_y; ++bin.y) {
+    for (bin.x = 0; bin.x < p.bins_x; ++bin.x, results += U * N, positions += U * N) {
+      const SampleRanges near = samples_over(box, bin, map);
+      V found[U] = {};
+      Vec<Rank<W>, N> winners[U];
+      for (int u = 0; u < U; ++u) winners[u] = splat<N>(Rank<W>{-1});
+      Rank<W> number = 0;
+      for (int y = near.y.begin; y < near.y.end; ++y) {
+        for (int x = near.x.begin; x < near.x.end; ++x, ++number) {
+          V values[U] = {};
+          for_each_corner(map, sample_point(box, bin, y, x), [&](Long row, Long column, W weight) MP_INLINED {
+            const T* pixel = planes.first + row * planes.y + column * planes.x;
+            // Not fused, so that a near tie has the same winner on every back end.
+            for (int u = 0; u < U; ++u) values[u] += weight * load<N>(pixel + u * step);
+          });
+          for (int u = 0; u < U; ++u) {
+            // NOLINTNEXTLINE(misc-redundant-expression): NaN takes over.
+            const auto takes = values[u] > found[u] || values[u] != values[u] || winners[u] < 0;
+            if (takes_max) winners[u] = takes ? splat<N>(number) : winners[u];
+            found[u] = takes_max ? (takes ? values[u] : found[u]) : found[u] + values[u];
+          }
         }
       }
-      for (int u = 0; u < U; ++u) store<N>(results + u * N, sums[u]);
+      const W least = takes_max && has_samples_off_map(map, box, bin) ? 0 : -infinity();
+      for (int u = 0; u < U; ++u) {
+        store<N>(results + u * N, takes_max ? (found[u] < least ? V{} : found[u]) : found[u] / samples_per_bin(box));
+        store_bits(positions + u * N, found[u] < least ? splat<N>(Rank<W>{-1}) : winners[u]);
+      }
     }
   }
 }
@@ -107,27 +149,36 @@ void pool_boxes(const Tasks& tasks, const Task& task, Planes<T> planes, Long lan
   for (Long at = boxes.begin; at < boxes.end; ++at) {
     const Long number = tasks.order[at];
     const Box<W>& box = static_cast<const Box<W>*>(tasks.boxes)[number];
-    taps.y.list(p, box.y, tasks.map().height, planes.y);
-    taps.x.list(p, box.x, tasks.map().width, planes.x);
-    for_each_group<N>(lanes, [&](auto vectors, Long lane) MP_INLINED {
-      constexpr int U = vectors();
-      const Planes<T> some = {planes.first + lane * planes.lane, planes.y, planes.x, planes.lane};
-      if (p.method != kPool) {
-        average_bins<U, N>(some.first, planes.lane, taps, results);
-      } else if (p.has_winners != 0) {
-        largest_of_bins<U, N, true>(some, tasks.map().width, taps, results, positions);
-      } else {
-        largest_of_bins<U, N, false>(some, tasks.map().width, taps, results, positions);
-      }
-      const Range<Long> channels = {task.first_channel + lane,
-                                    task.first_channel + lesser(lane + U * N, task.channels)};
-      Block block = bins_block(problem, taps, number, channels, {0, taps.y.bins});
-      store_tile(results, U * N, block);
-      if (p.has_winners == 0) return;
-      block.data = problem.winners;
-      block.dtype = DType::kInt32;
-      store_tile(positions, U * N, block);
-    });
+    if (separates(p.method)) {
+      taps.y.list(p, box.y, tasks.map().height, planes.y);
+      taps.x.list(p, box.x, tasks.map().width, planes.x);
+    }
+    if (p.is_3d != 0) taps.z.list(p, box.z, tasks.map().depth, planes.z);
+    for (int slice = 0; slice < p.bins_z; ++slice) {
+      for_each_group<N>(lanes, [&](auto vectors, Long lane) MP_INLINED {
+        constexpr int U = vectors();
+        const Planes<T> some = {planes.first + lane * planes.lane, planes.z, planes.y, planes.x, planes.lane};
+        if (!separates(p.method)) {
+          sample_bins<U, N>(some, p, tasks.map(), box, results, positions);
+        } else if (p.is_3d != 0) {
+          average_bins<U, N, true>(some.first, planes.lane, taps, slice, results);
+        } else if (p.method != kPool) {
+          average_bins<U, N, false>(some.first, planes.lane, taps, slice, results);
+        } else if (p.has_winners != 0) {
+          largest_of_bins<U, N, true>(some, tasks.map().width, taps, results, positions);
+        } else {
+          largest_of_bins<U, N, false>(some, tasks.map().width, taps, results, positions);
+        }
+        const Range<Long> channels = {task.first_channel + lane,
+                                      task.first_channel + lesser(lane + U * N, task.channels)};
+        Block block = bins_block(problem, taps, number, channels, slice, {0, taps.y.bins});
+        store_tile(results, U * N, block);
+        if (p.has_winners == 0) return;
+        block.data = problem.winners;
+        block.dtype = DType::kInt32;
+        store_tile(positions, U * N, block);
+      });
+    }
   }
 }
 
@@ -139,17 +190,18 @@ void pool_task(const Tasks& tasks, const Task& task, char* scratch) {
   const Range<Long> boxes = boxes_of_part(tasks, task);
   if (boxes.begin >= boxes.end) return;
   const Block block = map_block(tasks, task, {0, map.height});
-  const Planes<T> planes = {static_cast<const T*>(block.data) + block.offset, map.y, map.x, block.lanes.stride};
+  const Planes<T> planes = {static_cast<const T*>(block.data) + block.offset, map.z, map.y, map.x, block.lanes.stride};
   if (tasks.lanes == Lanes::kStrided && tasks.problem->params.method == kPsPool && task.channels < kGroup)
     return average_rectangles(tasks, task, planes, scratch);
   if (tasks.lanes == Lanes::kStrided) return pool_boxes<1>(tasks, task, planes, task.channels, scratch);
   if (tasks.lanes == Lanes::kAdjacent) return pool_boxes<N>(tasks, task, planes, task.channels, scratch);
   const Long width = ceil_div<Long>(task.channels, N) * N;
   const Long pixel = task.maps * width;
-  W* tile = take<W>(scratch, Long{map.height} * map.width * pixel);
+  const Long slice = Long{map.height} * map.width * pixel;
+  W* tile = take<W>(scratch, map.depth * slice);
   load_tile(block, tile, width);
   for (Task one = task; one.own_bin < task.own_bin + task.maps; ++one.own_bin, tile += width)
-    pool_boxes<N, W>(tasks, one, {tile, map.width * pixel, pixel, 1}, width, scratch);
+    pool_boxes<N, W>(tasks, one, {tile, slice, map.width * pixel, pixel, 1}, width, scratch);
 }
 
 }  // namespace

@@ -20,7 +20,30 @@ MP_FN Rank<W> mirror_for(int reduce) {
   return !seeks_least(reduce) ? 0 : Scalar<W>::kIsFloat ? ~highest_int<Rank<W>>() : -1;
 }
 
-// kReduce is kSum, kProd, kMax or kFirstMax. The compiler drops the fields that it does not use.
+// exp_below for each lane. Vectors of floats take 2^n from the exponent's bits and the rest from Taylor's series, which
+// is within a rounding or two; a subnormal result becomes 0.
+template <int N, class W>
+MP_FN Vec<W, N> each_exp_below(Vec<W, N> a, Vec<W, N> b) {
+  using V = Vec<W, N>;
+  if constexpr (N > 1 && std::is_same_v<W, float>) {
+    constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the lowest bits.
+    const V x = a == b ? V{} : a - b;
+    const V rounded = x * 1.44269504f + kRounder;
+    const V n = rounded - kRounder;
+    const V rest =
+        x - n * 0.693359375f + n * 2.12194440e-4f;  // The first part of ln 2 is short, so its product is exact.
+    V series = V{} + 1.f / 5040;
+    for (const float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * rest + term;
+    const V power = bit_cast<V>((bit_cast<Vec<unsigned, N>>(rounded) << 23) + bit_cast<unsigned>(1.f));
+    return x < -87.f ? V{} : series * power;
+  } else {
+    W lanes[N];
+    for (int lane = 0; lane < N; ++lane) lanes[lane] = exp_below(simd::lane_of<W>(a, lane), simd::lane_of<W>(b, lane));
+    return simd::load_bits<V>(lanes);
+  }
+}
+
+// kReduce is kSum, kProd, kMax, kFirstMax or kLogSumExp. The compiler drops the fields that it does not use.
 template <int kReduce, class W, int N>
 struct Partials {
   using V = Vec<W, N>;
@@ -42,6 +65,7 @@ struct Partials {
   static MP_FN Partials of(V member, unsigned entry, Rank<W> mirror) {
     if constexpr (kReduce == kProd)
       return {times(member, V{}), member == 0 ? V{} + 1 : member, member == 0 ? Tallies{} + 1 : Tallies{}};
+    if constexpr (kReduce == kLogSumExp) return {member, V{} + 1, Tallies{}};
     return {kReduce == kSum ? member : mirrored<N, W>(member, mirror), V{},
             simd::splat<N>(static_cast<Rank<W>>(kReduce == kFirstMax ? entry : 1))};
   }
@@ -52,6 +76,12 @@ struct Partials {
       value = plus(value, later.value);
     } else if constexpr (kReduce == kProd) {
       *this = {times(value, later.value), times(factor, later.factor), tally + later.tally};
+    } else if constexpr (kReduce == kLogSumExp) {
+      const auto leads = value >= later.value;
+      const V lower = leads ? later.value : value;
+      value = simd::larger(later.value, value);
+      const V scale = each_exp_below<N, W>(lower, value);
+      factor = leads ? factor + later.factor * scale : factor * scale + later.factor;
     } else if constexpr (kReduce == kMax) {
       if constexpr (N == 1) {
         tally = (tally & -Tallies{!(later.value > value)}) + (later.tally & -Tallies{!(later.value < value)});

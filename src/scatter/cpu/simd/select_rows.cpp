@@ -3,6 +3,7 @@
 // Repeatable: nothing is summed.
 // Cost:       entries go in their own order, so the large tensors stream and only the output's rows are sought.
 #include "scatter/cpu/simd/keys.h"
+#include "scatter/cpu/simd/partials.h"
 #include "scatter/portable/backward.h"
 
 namespace millpond::scatter::tuned {
@@ -68,6 +69,14 @@ void spread(const Problem& problem, Entries entries) {
         const Long members = reduce == kMean ? Long{tallies[target.row]} + p.options.include_self : 1;
         store<N>(result + offset_of(at, p.result),
                  reduce == kMean ? gradient / static_cast<W>(greater<Long>(members, 1)) : gradient * alpha);
+      });
+    }
+    if (reduce == kLogSumExp) {
+      const W* factors = static_cast<const W*>(problem.factors);
+      return for_each_vector<N, T>(problem, p, entries, [&](Three at, Three target) MP_INLINED {
+        const W* factor = factors + record_position(kLogSumExp, &p, target);
+        const V term = each_exp_below<N, W>(read(src, at, p.src), load<N>(factor + target_count(&p)));
+        store<N>(result + offset_of(at, p.result), read(grad_out, target, p.grad_out) * (term / load<N>(factor)));
       });
     }
     if (shares_ties(reduce)) {

@@ -36,7 +36,7 @@ class Reducer {
         const Lanes& total = totals[(next - slab.begin) / N];
         store_bits(cells, total.value);
         if (kHasTallies) store_bits(cells + p_.inner, total.tally);
-        if (kReduce == kProd) store_bits(cells + 2 * p_.inner, total.factor);
+        if (has_factor(kReduce)) store_bits(cells + 2 * p_.inner, total.factor);
       }
     });
   }
@@ -107,7 +107,7 @@ class Reducer {
     for (int u = 0; u < U; ++u) {
       to[u].value = from[u].value;
       if (kHasTallies) to[u].tally = from[u].tally;
-      if (kReduce == kProd) to[u].factor = from[u].factor;
+      if (has_factor(kReduce)) to[u].factor = from[u].factor;
     }
   }
 
@@ -140,7 +140,7 @@ class Reducer {
     const W* row = chunk_cells(level, chunk, 0);
     for (Long next = slab.begin; next < slab.end; next += N, ++total) {
       const W* cells = row + lesser(next, slab.end - N);
-      total->add({load_bits<V>(cells), kReduce == kProd ? load_bits<V>(cells + 2 * p_.inner) : V{},
+      total->add({load_bits<V>(cells), has_factor(kReduce) ? load_bits<V>(cells + 2 * p_.inner) : V{},
                   kHasTallies ? load_bits<decltype(total->tally)>(cells + p_.inner) : decltype(total->tally){}});
     }
   }
@@ -196,7 +196,7 @@ class Reducer {
 
   __attribute__((noinline)) void write_by_lane(Three at, const Lanes& total, Long count, const V& self) const {
     const Problem& problem = *job_.problem;
-    const int reduce = kReduce == kProd ? kProd : p_.options.reduce;
+    const int reduce = has_factor(kReduce) ? kReduce : p_.options.reduce;
     for (int lane = 0; lane < N; ++lane, ++at.inner) {
       const Partial<W> members = {lane_of<W>(total.value, lane), lane_of<W>(total.factor, lane),
                                   static_cast<unsigned>(lane_of<Rank<W>>(total.tally, lane))};
@@ -224,7 +224,9 @@ void keep_self(const Problem& problem, Long outer, Range<Long> slots) {
     const Long first = record_position(reduce, &p, {outer, slots.begin, 0});
     const Long count = record_position(reduce, &p, {outer, slots.end, 0}) - first;
     __builtin_memset(problem.tallies + first, 0, count * sizeof(unsigned));
-    if (reduce == kProd) __builtin_memset(static_cast<Wide<T>*>(problem.factors) + first, 0, count * sizeof(Wide<T>));
+    auto* factors = static_cast<Wide<T>*>(problem.factors);
+    if (has_factor(reduce)) __builtin_memset(factors + first, 0, count * sizeof *factors);
+    if (reduce == kLogSumExp) __builtin_memset(factors + target_count(&p) + first, 0, count * sizeof *factors);
   }
   if (p.in_place != 0) return;
   Extent depth = {1, 0};
@@ -286,6 +288,9 @@ void reduce_tasks(const SortGroupsJob& job, Range<Long> tasks) {
   const int reduce = job.params.options.reduce;
   if (is_additive(reduce)) return reduce_tasks<T, N, kSum, false>(job, tasks);
   if (reduce == kProd) return reduce_tasks<T, N, kProd, true>(job, tasks);
+  if constexpr (Scalar<T>::kIsFloat) {
+    if (reduce == kLogSumExp) return reduce_tasks<T, N, kLogSumExp, false>(job, tasks);
+  }
   if (takes_first(reduce)) return reduce_tasks<T, N, kFirstMax, true>(job, tasks);
   job.params.has_record != 0 ? reduce_tasks<T, N, kMax, true>(job, tasks) : reduce_tasks<T, N, kMax, false>(job, tasks);
 }
