@@ -62,6 +62,7 @@ enum class Cell {
   kSum,         // A sum, in 64 bits.
   kCountedSum,  // That and its number of terms.
   kExtreme,     // A value and its ties.
+  kProduct,     // A product, and whether it has terms.
 };
 
 struct PushTableJob {

@@ -70,6 +70,7 @@ void copy_self(const Context& context, const Problem& problem) {
 
 Long bytes_of(Cell cell, DType dtype) {
   if (cell == Cell::kExtreme) return 2 * wide_bytes(dtype);
+  if (cell == Cell::kProduct) return 2 * wide_bytes(dtype) + 8;
   return cell == Cell::kOutput ? 0 : cell == Cell::kShortSum ? 4 : cell == Cell::kSum ? 8 : 16;
 }
 
@@ -147,7 +148,7 @@ void run_short_groups(const Context& context, const Problem& given) {
 bool table_applies(const Problem& problem) {
   const Params& p = problem.params;
   return p.has_plan == 0 && p.outer_walk.rank == 0 && p.entries > 0 && p.slots > 0 &&
-         (is_additive(p.options.reduce) || shares_ties(p.options.reduce));
+         (is_additive(p.options.reduce) || shares_ties(p.options.reduce) || p.options.reduce == kProd);
 }
 
 void run_table(const Context& context, const Problem& given) {
@@ -230,6 +231,7 @@ bool rows_are_adjacent(const Problem& problem) {
 Cell cell_for(const Problem& problem) {
   const Params& p = problem.params;
   if (shares_ties(p.options.reduce)) return Cell::kExtreme;
+  if (p.options.reduce == kProd) return Cell::kProduct;
   if (p.options.reduce == kMean || p.options.include_self == 0) return Cell::kCountedSum;
   // Where most targets get a term or two, a table would cost more than the sum. 16 bits must round only once.
   constexpr Long kMostTerms = 1 << 21;

@@ -137,8 +137,8 @@ void average_rectangles(const Tasks& tasks, const Task& task, Planes<T> planes, 
 }
 
 // `planes` starts at the task's first channel, and has `lanes`, which is at least a vector.
-template <int N, class T>
-void pool_boxes(const Tasks& tasks, const Task& task, Planes<T> planes, Long lanes, char* scratch) {
+template <int N, bool kIsUpright, class T>
+void pool_each_box(const Tasks& tasks, const Task& task, Planes<T> planes, Long lanes, char* scratch) {
   using W = Wide<T>;
   const Problem& problem = *tasks.problem;
   const Params& p = problem.params;
@@ -149,18 +149,18 @@ void pool_boxes(const Tasks& tasks, const Task& task, Planes<T> planes, Long lan
   for (Long at = boxes.begin; at < boxes.end; ++at) {
     const Long number = tasks.order[at];
     const Box<W>& box = static_cast<const Box<W>*>(tasks.boxes)[number];
-    if (separates(p.method)) {
+    if (kIsUpright || separates(p.method)) {
       taps.y.list(p, box.y, tasks.map().height, planes.y);
       taps.x.list(p, box.x, tasks.map().width, planes.x);
     }
-    if (p.is_3d != 0) taps.z.list(p, box.z, tasks.map().depth, planes.z);
-    for (int slice = 0; slice < p.bins_z; ++slice) {
+    if (!kIsUpright && p.is_3d != 0) taps.z.list(p, box.z, tasks.map().depth, planes.z);
+    for (int slice = 0; slice < (kIsUpright ? 1 : p.bins_z); ++slice) {
       for_each_group<N>(lanes, [&](auto vectors, Long lane) MP_INLINED {
         constexpr int U = vectors();
         const Planes<T> some = {planes.first + lane * planes.lane, planes.z, planes.y, planes.x, planes.lane};
-        if (!separates(p.method)) {
+        if (!kIsUpright && !separates(p.method)) {
           sample_bins<U, N>(some, p, tasks.map(), box, results, positions);
-        } else if (p.is_3d != 0) {
+        } else if (!kIsUpright) {
           average_bins<U, N, true>(some.first, planes.lane, taps, slice, results);
         } else if (p.method != kPool) {
           average_bins<U, N, false>(some.first, planes.lane, taps, slice, results);
@@ -180,6 +180,14 @@ void pool_boxes(const Tasks& tasks, const Task& task, Planes<T> planes, Long lan
       });
     }
   }
+}
+
+// A position-sensitive box is a single bin, so the upright 2-D operators have a loop without the others' tests.
+template <int N, class T>
+void pool_boxes(const Tasks& tasks, const Task& task, Planes<T> planes, Long lanes, char* scratch) {
+  const Params& p = tasks.problem->params;
+  (separates(p.method) && p.is_3d == 0 ? pool_each_box<N, true, T> : pool_each_box<N, false, T>)(tasks, task, planes,
+                                                                                                 lanes, scratch);
 }
 
 template <class T>

@@ -1,4 +1,4 @@
-// Sums and extremes of narrow rows, without a sort.
+// Sums, products and extremes of narrow rows, without a sort.
 // Owner:      a task owns some of the cells of one copy of a table of the targets; then a task owns each target.
 // Repeatable: members arrive in entry order, and the copies, whose number depends on the shape alone, join in order.
 // Cost:       src and the index are read once. One cell may take millions of terms in turn, so sums are in 64 bits
@@ -51,6 +51,24 @@ struct ExtremeCell {
   [[nodiscard]] MP_FN Long count() const { return ties; }
   [[nodiscard]] MP_FN Partial<W> members(Rank<W> mirror) const {
     return {mirrored<1, W>(value, mirror), 0, static_cast<unsigned>(ties)};
+  }
+};
+
+template <class W>
+struct ProductCell {
+  using Term = W;
+  static constexpr int kReduce = kProd;
+  W value = 1, factor = 1;
+  unsigned zeros = 0, has_terms = 0;
+
+  MP_FN void add(W member, Rank<W> /*mirror*/) { take(partial_of(kProd, member, 0), 1); }
+  MP_FN void join(ProductCell later) { take(later.members(0), later.has_terms); }
+  [[nodiscard]] MP_FN Long count() const { return has_terms; }
+  [[nodiscard]] MP_FN Partial<W> members(Rank<W> /*mirror*/) const { return {value, factor, zeros}; }
+
+  MP_FN void take(Partial<W> later, unsigned later_has_terms) {
+    const Partial<W> all = combine(kProd, members(0), later);
+    *this = {all.value, all.factor, all.tally, has_terms | later_has_terms};
   }
 };
 
@@ -162,7 +180,7 @@ void conclude_targets(const PushTableJob& job, Range<Long> numbers) {
   using W = Wide<T>;
   const Problem& problem = *job.problem;
   const Params p = problem.params;
-  const int reduce = Cell::kReduce == kSum ? kSum : seeks_least(p.options.reduce) ? kMin : kMax;
+  const int reduce = Cell::kReduce != kMax ? Cell::kReduce : seeks_least(p.options.reduce) ? kMin : kMax;
   const Long targets = target_count(&p);
   const T* self = problem.input<T>(kSelf);
   T* out = problem.written<T>();
@@ -185,7 +203,7 @@ void conclude_targets(const PushTableJob& job, Range<Long> numbers) {
       } else {
         out[offset_of(at, p.out)] = *old;
       }
-      write_record(reduce, problem.tallies, static_cast<W*>(nullptr), &p, at, outcome);
+      write_record(reduce, problem.tallies, static_cast<W*>(problem.factors), &p, at, outcome);
       if (++at.inner < p.inner) continue;
       at = at.row + 1 < p.slots ? Three{at.outer, at.row + 1, 0} : Three{at.outer + 1, 0, 0};
     }
@@ -219,6 +237,7 @@ void run_phase(const PushTableJob& job, Range<Long> tasks) {
   if (job.cell == Cell::kSum) return run_phase<T, SumCell<W>>(job, tasks);
   if (job.cell == Cell::kCountedSum) return run_phase<T, CountedSumCell<W>>(job, tasks);
   if (job.cell == Cell::kExtreme) return run_phase<T, ExtremeCell<W>>(job, tasks);
+  if (job.cell == Cell::kProduct) return run_phase<T, ProductCell<W>>(job, tasks);
   if constexpr (std::is_same_v<T, W>) {
     const Params& p = job.problem->params;
     for (Long task = tasks.begin; task < tasks.end; ++task) {
