@@ -1,7 +1,6 @@
 // A stable sort of (key, number) pairs, one digit at a time from the lowest.
-// Owner:      a group owns a stretch of the pairs. One launch counts its digits; in the next it scans all groups'
-// counts
-//             for itself, so that it waits for none, and places its pairs.
+// Owner:      a group owns a stretch of the pairs. One launch counts its digits. In the next it scans the counts of all
+//             groups for itself, so that it waits for none, and places its pairs.
 // Repeatable: the only atomic operations are integer sums.
 // Cost:       the scans grow as the square of the groups, so there are few groups, and each takes many rounds.
 #ifndef MILLPOND_RUNTIME_PORTABLE_SORT_H

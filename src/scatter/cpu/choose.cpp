@@ -10,8 +10,10 @@ using namespace tuned;
 // A table costs a pass over all targets, and memory for each.
 bool fills_its_targets(const Problem& problem) {
   const Params& p = problem.params;
-  const bool is_narrow = p.inner <= tuning.most_width_for_a_table || !rows_are_adjacent(problem);
   const Cell cell = cell_for(problem);
+  // A product in place may be taken in a contiguous copy, so its bits must not follow the layout.
+  const bool is_narrow =
+      p.inner <= tuning.most_width_for_a_table || (!rows_are_adjacent(problem) && cell != Cell::kProduct);
   const double most_slots = cell == Cell::kShortSum ? tuning.most_slots_per_short_sum : tuning.most_slots_per_entry;
   return is_narrow && (p.slots <= most_slots * p.entries || cell == Cell::kOutput);
 }
