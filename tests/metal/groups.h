@@ -2,11 +2,11 @@
 #include <ucontext.h>
 
 #include <functional>
-#include <memory>
 #include <vector>
 
 #ifdef __SANITIZE_THREAD__
-#include <barrier>
+#include <sanitizer/tsan_interface.h>
+
 #include <thread>
 #endif
 
@@ -16,7 +16,7 @@ namespace simulator {
 static unsigned long shuffled(unsigned long turn, unsigned long count) { return (turn + 7) * 2654435761ul % count; }
 
 static unsigned long group_bytes = 0;
-static thread_local void* memory_of_group = nullptr;
+static void* memory_of_group = nullptr;
 
 template <class Memory>
 struct Declared {
@@ -29,90 +29,102 @@ struct Declared {
 
 using Body = std::function<void(unsigned long group, unsigned place)>;
 
+// The scheduler's own state is no part of the kernel.
+#define MP_UNWATCHED __attribute__((noipa, no_sanitize_address, no_sanitize_thread)) static
+
 #ifdef __SANITIZE_THREAD__
-// Here a thread is a real one, so that ThreadSanitizer sees any two accesses with no barrier between them.
-static std::barrier<>* barrier_of_all;
-
-static void wait_at(int /*line*/) { barrier_of_all->arrive_and_wait(); }
-
-static bool run_groups(unsigned long groups, unsigned size, const Body& body) {
-  std::barrier<> barrier(size);
-  barrier_of_all = &barrier;
-  std::vector<std::jthread> threads;
-  for (unsigned number = 0; number < size; ++number) {
-    threads.emplace_back([&, number] {
-      for (unsigned long group = groups; group-- > 0;) body(group, (number + group) % size);
-    });
-  }
-  return true;
-}
+// ThreadSanitizer takes the fibers for threads that only barriers order. It is slow with hundreds, so some share a
+// name.
+constexpr unsigned kNames = 61;
+static void* own_name() { return __tsan_get_current_fiber(); }
+static void* new_name() { return __tsan_create_fiber(0); }
+#define MP_BECOME(name) __tsan_switch_to_fiber(name, __tsan_switch_to_fiber_no_sync)
+#define MP_ARRIVE(meeting) __tsan_release(meeting)
+#define MP_LEAVE(meeting) __tsan_acquire(meeting)
 #else
-// Here it is a fiber, which runs alone from one barrier to the next, in a new order each time. A read that lacks its
+constexpr unsigned kNames = 1;
+static void* own_name() { return nullptr; }
+static void* new_name() { return nullptr; }
+#define MP_BECOME(name)
+#define MP_ARRIVE(meeting)
+#define MP_LEAVE(meeting)
+#endif
+
+// A thread is a fiber, which runs alone from one barrier to the next, in a new order each time. A read that lacks its
 // barrier then comes too early, and finds poison or a stale value.
 struct Fiber {
   static constexpr unsigned long kStackBytes = 256 << 10;
-  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  char* stack;
+  void* name;
   void* resume[5];
-  int waits_at = 0;  // The line of a barrier, or 0 once it has returned.
+  int waits_at;  // The line of a barrier, or 0 once it has returned.
 };
 
-static void* scheduler[5];
-static Fiber* running;
-static std::function<void()> task;
+constexpr unsigned kMostThreads = 256;
+static Fiber scheduler, fibers[kMostThreads], *running;
+static const Body* task;
+static unsigned long own_group, rounds;
+static long barriers[2],
+    finish;  // Only their addresses matter. A thread may reach one barrier as others leave the last.
 
 // swapcontext would make a system call each time.
-__attribute__((noinline, no_sanitize_address)) static void jump(void** to) { __builtin_longjmp(to, 1); }
-__attribute__((noipa, no_sanitize_address)) static void switch_over(void** from, void** to) {
-  if (__builtin_setjmp(from) == 0) jump(to);
+MP_UNWATCHED void jump(Fiber* to) { __builtin_longjmp(to->resume, 1); }
+MP_UNWATCHED void switch_over(Fiber* from, Fiber* to) {
+  if (__builtin_setjmp(from->resume) != 0) return;
+  MP_BECOME(to->name);
+  jump(to);
 }
 
-static void wait_at(int line) {
+MP_UNWATCHED void wait_at(int line) {
+  void* meeting = line != 0 ? &barriers[rounds % 2] : &finish;
   running->waits_at = line;
-  switch_over(running->resume, scheduler);
+  MP_ARRIVE(meeting);
+  switch_over(running, &scheduler);
+  if (line != 0) MP_LEAVE(meeting);
 }
 
-static void serve_tasks() {
+MP_UNWATCHED void serve_tasks() {
   for (;;) {
     wait_at(0);
-    task();
+    (*task)(own_group, running - fibers);
   }
 }
 
-__attribute__((noipa, no_sanitize_address)) static void start(Fiber& fiber) {
+MP_UNWATCHED void start(Fiber* fiber) {
+  if (fiber->stack == nullptr) fiber->stack = new char[Fiber::kStackBytes];
+  fiber->name = fiber - fibers < kNames ? new_name() : (fiber - kNames)->name;
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {fiber.stack.get(), 0, Fiber::kStackBytes};
+  context.uc_stack = {fiber->stack, 0, Fiber::kStackBytes};
   makecontext(&context, serve_tasks, 0);
-  running = &fiber;
-  if (__builtin_setjmp(scheduler) == 0) setcontext(&context);
+  running = fiber;
+  if (__builtin_setjmp(scheduler.resume) != 0) return;
+  MP_BECOME(fiber->name);
+  setcontext(&context);
 }
 
 // Returns whether all threads always reached the same barrier. Groups run one at a time, from the last to the first, so
 // one that relied on an earlier one would find it not yet begun.
-static bool run_groups(unsigned long groups, unsigned size, const Body& body) {
-  static std::vector<Fiber> fibers;
-  if (fibers.size() != size) {
-    fibers = std::vector<Fiber>(size);
-    for (Fiber& fiber : fibers) start(fiber);
-  }
-  unsigned long group = groups, round = 0;
-  task = [&] { body(group, running - fibers.data()); };
-  while (group-- > 0) {
+MP_UNWATCHED bool run_groups(unsigned long groups, unsigned size, const Body& body, char* memory) {
+  static unsigned started = 0;
+  scheduler.name = own_name();
+  task = &body;
+  while (started < size) start(&fibers[started++]);
+  for (own_group = groups; own_group-- > 0;) {
+    memory_of_group = memory + own_group * group_bytes;
     do {
-      ++round;
+      ++rounds;
       for (unsigned turn = 0; turn < size; ++turn) {
-        running = &fibers[shuffled(round + (round % 2 == 0 ? turn : size - turn), size)];
-        switch_over(scheduler, running->resume);
+        running = &fibers[shuffled(rounds + (rounds % 2 == 0 ? turn : size - turn), size)];
+        switch_over(&scheduler, running);
       }
-      for (const Fiber& fiber : fibers) {
-        if (fiber.waits_at == fibers[0].waits_at) continue;
-        fibers.clear();
-        return false;
+      for (unsigned place = 0; place < size; ++place) {
+        if (fibers[place].waits_at != fibers[0].waits_at) return started = 0, false;
       }
     } while (fibers[0].waits_at != 0);
   }
+  MP_LEAVE(&finish);
   return true;
 }
-#endif
 
 }  // namespace simulator

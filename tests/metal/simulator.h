@@ -87,11 +87,9 @@ const char* run(void (*entry)(Arguments...), void** slots, unsigned long threads
     return run_ungrouped(threads, run_thread), nullptr;
   }
   if (threads % group_size != 0) return "the last threadgroup is not whole";
-  std::vector<unsigned char> poisoned(threads / group_size * group_bytes, 255);
-  const bool is_uniform = run_groups(threads / group_size, group_size, [&](unsigned long group, unsigned place) {
-    memory_of_group = poisoned.data() + group * group_bytes;
-    run_thread(group * group_size + place);
-  });
+  std::vector<char> poisoned(threads / group_size * group_bytes, '\xff');
+  const Body body = [&](unsigned long group, unsigned place) { run_thread(group * group_size + place); };
+  const bool is_uniform = run_groups(threads / group_size, group_size, body, poisoned.data());
   return is_uniform ? nullptr : "only some threads of a group reached a barrier";
 }
 
