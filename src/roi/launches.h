@@ -1,8 +1,11 @@
 // The portable kernels' launches for the ROI operators, on any back end. Tuned kernels start from the same boxes.
 #pragma once
 
+#include "core/checks.h"
 #include "core/dtype.h"
 #include "roi/portable/backward.h"
+#include "roi/portable/forward.h"
+#include "roi/portable/tabled_backward.h"
 #include "roi/problem.h"
 #include "runtime/sharing.h"
 
@@ -12,8 +15,11 @@ MP_KERNEL(ReadBoxes, roi_read_boxes);
 MP_KERNEL(KeyBoxes, roi_key_boxes);
 MP_KERNEL(ImageStarts, roi_image_starts);
 MP_KERNEL(MaskTiles, roi_mask_tiles);
-MP_GROUP_KERNEL(Forward, roi_forward, Meeting<Winner<Wide<T>>>);
-MP_GROUP_KERNEL(Backward, roi_backward, Meeting<Wide<T>>);
+MP_GROUP_KERNEL(GatherUpright, roi_gather_upright, Meeting<Winner<Wide<T>>>);
+MP_GROUP_KERNEL(GatherPixels, roi_gather_pixels, Meeting<Winner<Wide<T>>>);
+MP_GROUP_KERNEL(GatherAny, roi_gather_any, Meeting<Winner<Wide<T>>>);
+MP_GROUP_KERNEL(BackwardTabled, roi_backward_tabled, TileTables<Wide<T>>);
+MP_GROUP_KERNEL(BackwardAny, roi_backward_any, Meeting<Wide<T>>);
 
 template <class T, class Visit>
 void with_row_type(const Problem& problem, Visit&& visit) {
@@ -85,20 +91,35 @@ inline Reductions forward_reductions(const Params& p) {
 }
 
 // Every bin of every box may fall on one pixel, as those of padded boxes do. That is rare, so a thread may have more.
+inline constexpr Long kMostBins = 1 << 18;
+
 inline Reductions backward_reductions(const Params& p) {
-  constexpr Long kMostBins = 1 << 18;
   const bool one_bin = is_position_sensitive(p.method);
-  return {backward_runs(&p),
+  return {count_runs(&p, run_length(&p)),
           lesser<Long>(p.channels, run_length(&p)),
           {p.boxes, one_bin ? 1 : p.bins_y, one_bin ? 1 : p.bins_x},
           true,
           ceil_div<Long>(kMostBins, p.bins_z)};
 }
 
-template <class T, class Launcher>
+// A team shares only the boxes of a batch.
+inline Reductions tabled_reductions(const Params& p) {
+  Reductions reductions = backward_reductions(p);
+  reductions.results = count_runs(&p, kRunsPerGroup * kLongestRun) * kRunsPerGroup;
+  reductions.most_bits = kBatchBits;
+  return reductions;
+}
+
+inline bool takes_tables(const Params& p) {
+  const Long bins = bins_per_box(&p) / maps_per_image(&p);
+  return gathering_of(&p) != kAnySamples && p.channels >= kLongestRun && p.c <= kMaxInt &&
+         bins <= kMostBins / (p.boxes / kBatchBoxes + 1);
+}
+
+template <class Kernel, class T, class Launcher>
 void launch_forward(Launcher& launcher, const Problem& problem) {
   const Params& params = problem.params;
-  SharedLaunch<Forward, T, Launcher> shared(forward_reductions(params));
+  SharedLaunch<Kernel, T, Launcher> shared(forward_reductions(params));
   Box<Wide<T>>* boxes = nullptr;
   carve_workspace(launcher.context(), [&](Carver& carver) {
     boxes = carver.take<Box<Wide<T>>>(params.boxes);
@@ -108,10 +129,10 @@ void launch_forward(Launcher& launcher, const Problem& problem) {
   shared.run(launcher, params, all_maps<const T>(problem), boxes, typed<T>(problem.pooled), problem.winners);
 }
 
-template <class T, class Launcher>
-void launch_backward(Launcher& launcher, const Problem& problem) {
+template <class Kernel, class T, class Launcher>
+void launch_backward(Launcher& launcher, const Problem& problem, const Reductions& reductions) {
   const Params& params = problem.params;
-  SharedLaunch<Backward, T, Launcher> shared(backward_reductions(params));
+  SharedLaunch<Kernel, T, Launcher> shared(reductions);
   const Long words = tiles_before(&params, params.levels) * ceil_div<Long>(params.boxes, kMaskBits);
   unsigned* masks = nullptr;
   const BoxesByImage<T> grouped = group_boxes<T>(launcher, problem, [&](Carver& carver) {
@@ -129,7 +150,18 @@ void run_portable(const Context& context, const Problem& problem) {
   Launcher launcher(context);
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
-    problem.backward ? launch_backward<T>(launcher, problem) : launch_forward<T>(launcher, problem);
+    const Params& p = problem.params;
+    if (problem.backward) {
+      if constexpr (Launcher::kHasGroups) {
+        if (takes_tables(p)) return launch_backward<BackwardTabled, T>(launcher, problem, tabled_reductions(p));
+      }
+      return launch_backward<BackwardAny, T>(launcher, problem, backward_reductions(p));
+    }
+    switch (gathering_of(&p)) {
+      case kUprightSamples: return launch_forward<GatherUpright, T>(launcher, problem);
+      case kWholePixels: return launch_forward<GatherPixels, T>(launcher, problem);
+      case kAnySamples: return launch_forward<GatherAny, T>(launcher, problem);
+    }
   });
 }
 

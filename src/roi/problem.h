@@ -4,7 +4,7 @@
 #include <array>
 
 #include "millpond/roi.h"
-#include "roi/portable/backward.h"
+#include "roi/portable/tiles.h"
 #include "runtime/call.h"
 
 namespace millpond::roi {

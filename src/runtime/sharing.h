@@ -14,6 +14,7 @@ struct Reductions {
   std::array<Long, 3> terms;  // The most along each axis. The first is shared first.
   bool teams_interleave;
   Long most_terms = 8192;  // For one thread.
+  int most_bits = 30;      // Of the number of shares.
 };
 
 inline Sharing unshared(const Reductions& reductions) {
@@ -33,7 +34,7 @@ inline Sharing share_out(Reductions reductions) {
     return each > static_cast<double>(reductions.results < kBusyThreads >> bits ? least_halved : reductions.most_terms);
   };
   for (int axis = 0; axis < 3; ++axis) {
-    for (; terms[axis] > 1 && bits < 30 && repays_halving(); ++bits, ++sharing.share_bits[axis]) {
+    for (; terms[axis] > 1 && bits < reductions.most_bits && repays_halving(); ++bits, ++sharing.share_bits[axis]) {
       terms[axis] = ceil_div<Long>(terms[axis], 2);
     }
   }

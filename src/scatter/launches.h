@@ -4,6 +4,7 @@
 #include "runtime/sorting.h"
 #include "scatter/keep_self.h"
 #include "scatter/portable/backward.h"
+#include "scatter/portable/extremes.h"
 #include "scatter/portable/forward.h"
 
 namespace millpond::scatter {
@@ -12,6 +13,10 @@ MP_KERNEL(Keys, scatter_keys);
 MP_KERNEL(Starts, scatter_starts);
 MP_KERNEL(Chunks, scatter_chunks);
 MP_KERNEL(Groups, scatter_groups);
+MP_KERNEL(ClearExtremes, scatter_clear_extremes);
+MP_KERNEL(RaiseExtremes, scatter_raise_extremes);
+MP_KERNEL(ClaimExtremes, scatter_claim_extremes);
+MP_KERNEL(WriteExtremes, scatter_write_extremes);
 MP_KERNEL(SrcGradient, scatter_src_gradient);
 MP_KERNEL(SelfGradient, scatter_self_gradient);
 
@@ -88,13 +93,33 @@ void launch_reduce(Launcher& launcher, const Problem& given) {
     sorted.fill(launcher, problem);
     Params& params = sorted.params;
     const T* src = problem.input<T>(kSrc);
+    const Long runs = params.outer * reduction_gap<T>(&params);
     for (params.level = 1; params.level <= params.levels; ++params.level) {
-      launcher.template launch<Chunks, T>(chunks_at(&params, params.level) * problem.lanes(), params, src, sorted.keys,
+      launcher.template launch<Chunks, T>(chunks_at(&params, params.level) * runs, params, src, sorted.keys,
                                           sorted.order, chunks);
     }
-    launcher.template launch<Groups, T>(owner_count(&params) * problem.lanes(), params, problem.input<T>(kSelf), src,
-                                        sorted.keys, sorted.order, static_cast<const unsigned*>(sorted.starts), chunks,
+    launcher.template launch<Groups, T>(owner_count(&params) * runs, params, problem.input<T>(kSelf), src, sorted.keys,
+                                        sorted.order, static_cast<const unsigned*>(sorted.starts), chunks,
                                         problem.written<T>(), problem.tallies, typed<Wide<T>>(problem.factors));
+  });
+}
+
+template <class T, class Launcher>
+void launch_extremes(Launcher& launcher, const Problem& given) {
+  const Params& params = given.params;
+  const Long targets = target_count(&params), members = params.entries * given.lanes();
+  unsigned* table = nullptr;
+  const auto carve = [&](Carver& carver) { table = carver.take<unsigned>(kWordsPerTarget * targets); };
+  run_with_stand_ins(launcher, given, carve, [&](const Problem& problem) {
+    const T* src = problem.input<T>(kSrc);
+    launcher.template launch<ClearExtremes, int>(targets, params, table);
+    launcher.template launch<RaiseExtremes, T>(members, params, src, problem.index32(), problem.index64(), table,
+                                               launcher.faults());
+    launcher.raise_faults();
+    launcher.template launch<ClaimExtremes, T>(members, params, src, problem.index32(), problem.index64(), table,
+                                               launcher.faults());
+    launcher.template launch<WriteExtremes, T>(targets, params, problem.input<T>(kSelf), src, table,
+                                               problem.written<T>(), problem.tallies, typed<Wide<T>>(problem.factors));
   });
 }
 
@@ -104,9 +129,10 @@ void launch_gradient(Launcher& launcher, const Problem& problem) {
   const T* grad_out = problem.input<T>(kGradOut);
   auto* factors = typed<Wide<T>>(problem.factors);
   if (problem.operation == Operation::kSrcGradient) {
-    launcher.template launch<SrcGradient, T>(params.entries * problem.lanes(), params, grad_out, problem.input<T>(kSrc),
-                                             problem.input<T>(kOut), problem.index32(), problem.index64(), problem.plan,
-                                             problem.tallies, factors, problem.written<T>(), launcher.faults());
+    launcher.template launch<SrcGradient, T>(params.entries * params.outer * gradient_gap(&params), params, grad_out,
+                                             problem.input<T>(kSrc), problem.input<T>(kOut), problem.index32(),
+                                             problem.index64(), problem.plan, problem.tallies, factors,
+                                             problem.written<T>(), launcher.faults());
     launcher.raise_faults();
   } else if constexpr (Scalar<T>::kIsFloat) {
     launcher.template launch<SelfGradient, T>(target_count(&params), params, grad_out, problem.input<T>(kSelf),
@@ -120,7 +146,12 @@ void run_portable(const Context& context, const Problem& problem) {
   if (problem.operation == Operation::kPlan) return sort_entries(launcher, problem, carve_plan(launcher, problem));
   with_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
-    if (problem.operation == Operation::kReduce) return launch_reduce<T>(launcher, problem);
+    if (problem.operation == Operation::kReduce) {
+      if constexpr (!std::is_same_v<T, double>) {
+        if (!portable_kernels_sort(problem)) return launch_extremes<T>(launcher, problem);
+      }
+      return launch_reduce<T>(launcher, problem);
+    }
     run_with_stand_ins(launcher, problem, [&](const Problem& direct) { launch_gradient<T>(launcher, direct); });
   });
 }

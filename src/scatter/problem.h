@@ -56,6 +56,14 @@ void run_on(OnCpu, const Context& context, const Problem& problem);
 void run_on(OnCuda, const Context& context, const Problem& problem);
 void run_on(OnMetal, const Context& context, const Problem& problem);
 
+// They do, but for the extremes of a few lanes into targets that are not mostly empty; see portable/extremes.h.
+inline bool portable_kernels_sort(const Problem& problem) {
+  constexpr Long kMostLanes = 8, kMostSlotsPerEntry = 4;
+  const Params& p = problem.params;
+  return !shares_ties(p.options.reduce) || problem.dtype == DType::kFloat64 || p.has_plan != 0 ||
+         p.outer_walk.rank > 0 || problem.lanes() > kMostLanes || p.slots > kMostSlotsPerEntry * p.entries;
+}
+
 // Whether the kernel that the device would choose starts with a sort.
 bool sorts_on(OnCpu, const Problem& problem);
 bool sorts_on(OnCuda, const Problem& problem);

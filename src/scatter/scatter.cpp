@@ -106,7 +106,7 @@ bool would_sort(const Context& context, const Problem& problem) {
   if constexpr (kWithCuda) {
     if (context.device == DeviceType::kCuda) return sorts_on(OnCuda{}, problem);
   }
-  return true;
+  return portable_kernels_sort(problem);
 }
 
 }  // namespace

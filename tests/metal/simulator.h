@@ -106,6 +106,10 @@ uint metal::atomic_fetch_add_explicit(atomic_uint* word, uint amount, memory_ord
   return __atomic_fetch_add(&word->value, amount, __ATOMIC_RELAXED);
 }
 
+uint metal::atomic_load_explicit(atomic_uint* word, memory_order /*order*/) {
+  return __atomic_load_n(&word->value, __ATOMIC_RELAXED);
+}
+
 uint metal::atomic_fetch_max_explicit(atomic_uint* word, uint least, memory_order /*order*/) {
   uint seen = 0;
   while (seen < least &&

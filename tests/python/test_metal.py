@@ -35,7 +35,7 @@ def test_every_kernel_passes_the_lint(path):
 def test_no_kernel_divides_by_a_constant_that_apple_may_get_wrong():
     source = _metal_source.source_of(*(name for name in _metal_source.kernels() if name.endswith("32")))
     assert constant_divisors(source) == set()
-    assert constant_divisors(replacing("number % (kMaskTile * kMaskTile)", "number / 65536 % 6")(source)) == {6}
+    assert constant_divisors(replacing("number % kTilePixels", "number / 65536 % 6")(source)) == {6}
 
 
 @needs_clang
@@ -161,10 +161,9 @@ def test_planted_surplus_threads_that_add_again_are_caught():
         "function<T>(__VA_ARGS__, &launch.params, thread_id % launch.count)",
     )
     adds = replacing(
-        "if (c < run.channels) grad_map[",
-        "const Long own = pixel + (run.channel + c) * maps_per_image(p) * map.c;\n"
-        "if (c < run.channels && widen(grad_map[own]) == widen(grad_map[own])) sums.at[c] += widen(grad_map[own]);\n"
-        "if (c < run.channels) grad_map[",
+        "if (c >= owned.begin && c < owned.end) first[",
+        "if (c < owned.end && widen(first[c * step]) == widen(first[c * step])) sums.at[c] += widen(first[c * step]);\n"
+        "if (c < owned.end) first[",
     )
     with unguarded(Simulator(lambda source: adds(wraps(source)))):
         roi_cases.case_roi_align_sample_positions(millpond, "cpu")
@@ -190,6 +189,10 @@ def sort_and_share():
         window = x[:, :, :side, :side]
         assert torch.equal(millpond.max_pool2d(window, side).flatten(), window.amax((2, 3))[0])
         assert torch.equal(millpond.avg_pool2d(window, side, divisor_override=1).flatten(), window.sum((2, 3))[0])
+    maps = torch.zeros(1, 16, 8, 8, requires_grad=True)  # Three batches of boxes, each on one pixel.
+    pixels = torch.cartesian_prod(torch.arange(6.0), torch.arange(6.0))
+    millpond.roi_pool(maps, [pixels.repeat(1, 2)], 1).sum().backward()
+    assert torch.equal(maps.grad, torch.nn.functional.pad(torch.ones(1, 16, 6, 6), (0, 2, 0, 2)))
 
 
 def editing_barrier(number, statement):
@@ -205,7 +208,7 @@ BARRIER_FILES = sorted(FILES[0].parents[2].glob("*/portable/*.h"))
 BARRIERS = range(sum(len(re.findall(BARRIER, path.read_text())) for path in BARRIER_FILES))
 
 
-@pytest.mark.parametrize("number", [0, 7])
+@pytest.mark.parametrize("number", [0, 2, 9])
 def test_a_planted_missing_barrier_is_caught(number):
     with unguarded(Simulator(sanitizers="")):
         sort_and_share()
@@ -226,7 +229,7 @@ def test_thread_sanitizer_finds_a_race_without_any_one_barrier(number):
 
 
 def test_a_planted_barrier_that_only_some_threads_reach_is_caught():
-    edit = editing_barrier(0, "if (me.place_in_team < 2 * stay) MP_BARRIER();")
+    edit = editing_barrier(2, "if (me.place_in_team < 2 * stay) MP_BARRIER();")
     with unguarded(Simulator(edit, sanitizers="")), pytest.raises(AssertionError, match="only some threads"):
         sort_and_share()
 

@@ -21,6 +21,17 @@ _POOLS = [
     ((1, 11, 12, 13), Windows(2, "sliding", kernel_size=[7], stride=[1], padding=[2])),
     ((1, 1, 520, 520), Windows(2, "sliding", kernel_size=[520], stride=[520], padding=[0])),
 ]
+# The method, sampling ratio, channels and bins on a side. Many channels have their weights tabled. Teams share many
+# samples, and the boxes of many bins.
+_ROIS = [
+    ("roi_align", 2, 17, 6),
+    ("roi_align", 7, 8, 6),
+    ("roi_align_max", 1, 2, 1),
+    ("roi_pool", 2, 3, 2),
+    ("roi_pool", 2, 17, 2),
+    ("ps_roi_align", 2, 68, 2),
+    ("ps_roi_pool", 2, 8, 2),
+]
 # Spreads a few keys over two digits of the sort.
 _KEY_GAP, _KEYS = 131, 600
 
@@ -69,25 +80,21 @@ def _unpooling(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Ite
 
 def _roi(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
     dtype = dtype if dtype.is_floating_point else torch.float32
-    x = place(_values(dtype, 2, 8, 9, 11))
-    boxes = place(
-        torch.tensor(
-            [[1, 1.25, 0.75, 7.5, 6.25], [0, -2, 3, 5.25, 12], [1, 0, 0, 10, 8]] * 12, dtype=torch.float32, device="cpu"
-        )
-    )
-    for method, ratio in (("roi_align", 2), ("roi_align", 7), ("roi_pool", 2), ("ps_roi_align", 2), ("ps_roi_pool", 2)):
-        how = RoiOptions(method, [1.0], ratio)
+    rows = [[1, 1.25, 0.75, 7.5, 6.25], [0, -2, 3, 5.25, 12], [1, 0, 0, 10, 8]] * 12
+    boxes = place(torch.tensor(rows, dtype=torch.float32, device="cpu"))
+    for method, ratio, channels, side in _ROIS:
+        x, how = place(_values(dtype, 2, channels, 9, 11)), RoiOptions(method, [1.0], ratio)
         boxes = boxes.to(dtype) if method.startswith("ps_") else boxes  # Each dtype of boxes has its own kernels.
-        size = (6, 6) if ratio == 7 else (2, 2)  # Teams then share the samples, and the boxes.
-        output, winners = _core.roi_forward(runtime, [x], boxes, size, method == "roi_pool", how)
+        output, winners = _core.roi_forward(runtime, [x], boxes, (side, side), how.has_winners(), how)
         yield output
         yield from _core.roi_backward(runtime, output, boxes, winners, [x.shape], False, how)
 
 
 def _scatter(runtime: _core.Runtime, place: _Place, dtype: torch.dtype) -> Iterator[Tensor]:
-    base, src = place(_values(dtype, _KEYS, 2)), place(_values(dtype, 2100, 2))
     index = place((torch.arange(2100, device="cpu") ** 2 % 7 % 5 * _KEY_GAP).view(-1, 1))
-    for reduce in ("sum", "amax", "amin"):
+    # Wide rows go in runs of lanes, and the extremes of narrow ones need no sort.
+    for reduce, lanes in (("sum", 2), ("sum", 33), ("amax", 33), ("amax", 2), ("amin", 2), ("amin", 9)):
+        base, src = place(_values(dtype, _KEYS, lanes)), place(_values(dtype, 2100, lanes))
         how = ScatterOptions("self-test", 0, reduce)
         out, record, plan = _core.scatter_reduce(runtime, base, index, src, None, None, True, how)
         yield out

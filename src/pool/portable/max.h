@@ -113,6 +113,18 @@ MP_FN void max_pool_forward(In input, In samples, Out output, Places places, Ind
   MP_WITH_INDEXING(write_maxima, input, samples, output, places, indices, parts, shared)
 }
 
+// Adds one window's gradient in the channels where its record, a place or an index, is `own`.
+template <class T, class In, class Records, class Position, class P, int kChannels, class Int>
+MP_FN Array<Wide<T>, kChannels> add_if_chosen(Array<Wide<T>, kChannels> sums, In gradient, Records record, Position own,
+                                              P p, ChannelRun<kChannels, Int> run) {
+  MP_UNROLL
+  for (int c = 0; c < kChannels; ++c) {
+    const T value = gradient[channel_offset(p, run, c, p->output)];
+    if (record[channel_offset(p, run, c, p->positions)] == own) sums.at[c] += widen(value);
+  }
+  return sums;
+}
+
 // Sums the gradients of the windows that chose this input.
 template <class T, class In, class Places, class Indices, class P, int kChannels, class Int>
 MP_FN Array<Wide<T>, kChannels> sum_chosen_gradients(In grad_output, Places places, Indices indices, P p,
@@ -124,18 +136,18 @@ MP_FN Array<Wide<T>, kChannels> sum_chosen_gradients(In grad_output, Places plac
     const Int tap_z = counts_places ? tap_in<Int>(p->placement, p->z, z, run.at.z) : 0;
     MP_FOR_SHARE(Int, y, near.y, share.along[kAlongY]) {
       const Int tap_y = counts_places ? tap_in<Int>(p->placement, p->y, y, run.at.y) : 0;
+      if ((tap_z | tap_y) < 0) continue;
       MP_FOR_SHARE(Int, x, near.x, share.along[kAlongX]) {
-        const Int tap_x = counts_places ? tap_in<Int>(p->placement, p->x, x, run.at.x) : 0;
-        if ((tap_z | tap_y | tap_x) < 0) continue;
-        const Int own = counts_places ? (tap_z * p->y.taps + tap_y) * p->x.taps + tap_x : flat_index(p, run.at);
         const FiveOf<Int> output = {run.at.n, run.at.c, z, y, x};
-        MP_UNROLL
-        for (int c = 0; c < kChannels; ++c) {
-          const Int record = offset_of(output, p->positions) + channel_offset(p, run, c, p->positions);
-          const Long winner = counts_places ? Long(places[record]) : Long(indices[record]);
-          const T gradient = grad_output[offset_of(output, p->output) + channel_offset(p, run, c, p->output)];
-          sums.at[c] += winner == own ? widen(gradient) : Wide<T>(0);
+        const In gradient = grad_output + offset_of(output, p->output);
+        const Int record = offset_of(output, p->positions);
+        if (!counts_places) {
+          sums = add_if_chosen<T>(sums, gradient, indices + record, Long(flat_index(p, run.at)), p, run);
+          continue;
         }
+        const Int tap_x = tap_in<Int>(p->placement, p->x, x, run.at.x);
+        const auto place = static_cast<int>((tap_z * p->y.taps + tap_y) * p->x.taps + tap_x);
+        if (tap_x >= 0) sums = add_if_chosen<T>(sums, gradient, places + record, place, p, run);
       }
     }
   }

@@ -2,6 +2,8 @@
 #include "runtime/metal/entry.h"
 
 #include "roi/portable/backward.h"
+#include "roi/portable/forward.h"
+#include "roi/portable/tabled_backward.h"
 
 // For: floats
 template <class T>
@@ -37,21 +39,47 @@ kernel void run_roi_mask_tiles(device const roi::Box<float>* boxes, device const
   const Array<Pointer, roi::kMostLevels> maps = {{map0, map1, map2, map3, map4, map5, map6, map7}}
 static_assert(roi::kMostLevels == 8, "each level needs a buffer");
 
+#define MP_FORWARD_BUFFERS                                                                                    \
+  MP_MAP_BUFFERS(device const T*), device const roi::Box<float>*boxes, device T *output, device int *winners, \
+      device roi::Winner<float>*parts
+#define MP_RUN_FORWARD(function) \
+  MP_MAPS(device const T*);      \
+  MP_RUN_GROUP(function, Meeting<roi::Winner<float>>, maps, boxes, output, winners, parts)
+
 // For: floats
 template <class T>
-kernel void run_roi_forward(MP_MAP_BUFFERS(device const T*), device const roi::Box<float>* boxes, device T* output,
-                            device int* winners, device roi::Winner<float>* parts,
-                            MP_LAUNCH(WithSharing<roi::Params>)) {
-  MP_MAPS(device const T*);
-  MP_RUN_GROUP(roi::roi_forward, Meeting<roi::Winner<float>>, maps, boxes, output, winners, parts);
+kernel void run_roi_gather_upright(MP_FORWARD_BUFFERS, MP_LAUNCH(WithSharing<roi::Params>)) {
+  MP_RUN_FORWARD(roi::roi_gather_upright);
 }
 
 // For: floats
 template <class T>
-kernel void run_roi_backward(device const T* grad_output, device const int* winners,
-                             device const roi::Box<float>* boxes, device const unsigned* order,
-                             device const unsigned* starts, device const unsigned* masks, MP_MAP_BUFFERS(device T*),
-                             device float* parts, MP_LAUNCH(WithSharing<roi::Params>)) {
-  MP_MAPS(device T*);
-  MP_RUN_GROUP(roi::roi_backward, Meeting<float>, grad_output, winners, boxes, order, starts, masks, maps, parts);
+kernel void run_roi_gather_pixels(MP_FORWARD_BUFFERS, MP_LAUNCH(WithSharing<roi::Params>)) {
+  MP_RUN_FORWARD(roi::roi_gather_pixels);
+}
+
+// For: floats
+template <class T>
+kernel void run_roi_gather_any(MP_FORWARD_BUFFERS, MP_LAUNCH(WithSharing<roi::Params>)) {
+  MP_RUN_FORWARD(roi::roi_gather_any);
+}
+
+#define MP_BACKWARD_BUFFERS                                                                      \
+  device const T *grad_output, device const int *winners, device const roi::Box<float>*boxes,    \
+      device const unsigned *order, device const unsigned *starts, device const unsigned *masks, \
+      MP_MAP_BUFFERS(device T*), device float *parts
+#define MP_RUN_BACKWARD(function, Shared) \
+  MP_MAPS(device T*);                     \
+  MP_RUN_GROUP(function, Shared, grad_output, winners, boxes, order, starts, masks, maps, parts)
+
+// For: floats
+template <class T>
+kernel void run_roi_backward_tabled(MP_BACKWARD_BUFFERS, MP_LAUNCH(WithSharing<roi::Params>)) {
+  MP_RUN_BACKWARD(roi::roi_backward_tabled, roi::TileTables<float>);
+}
+
+// For: floats
+template <class T>
+kernel void run_roi_backward_any(MP_BACKWARD_BUFFERS, MP_LAUNCH(WithSharing<roi::Params>)) {
+  MP_RUN_BACKWARD(roi::roi_backward_any, Meeting<float>);
 }

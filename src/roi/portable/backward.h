@@ -1,77 +1,15 @@
-// The ROI gradients, written as a gather.
+// The ROI gradients of any method, written as a gather.
 // Owner:      a thread owns a pixel of the map's gradient in a run of channels, which share the geometry; or, if there
 //             are very many bins in all, a share of them.
 // Repeatable: it adds its image's boxes in row order, and their bins in row-major order. Shares meet in a fixed tree.
-// Cost:       a bit per box and tile says which boxes come near, so an element skips 32 distant ones at a time.
+// Cost:       each thread works out every weight that it uses; tabled_backward.h shares that work where it can.
 #ifndef MILLPOND_ROI_PORTABLE_BACKWARD_H
 #define MILLPOND_ROI_PORTABLE_BACKWARD_H
 
-#include "roi/portable/forward.h"
-#include "runtime/portable/search.h"
+#include "roi/portable/tiles.h"
 
 namespace millpond {
 namespace roi {
-
-enum { kMaskTile = 8, kMaskBits = 32, kLongestRun = 16 };
-
-MP_FN Long mask_tiles_across(Map map) { return ceil_div<Long>(map.width, kMaskTile); }
-MP_FN Long mask_tiles(Map map) { return ceil_div<Long>(map.height, kMaskTile) * mask_tiles_across(map); }
-
-template <class Int>
-MP_FN bool meets(Range<int> pixels, Int first, int count) {
-  return bool(int(pixels.begin < first + count) & int(pixels.end > first));
-}
-
-// Where each image's boxes start in the sorted order, and where the last one's end.
-template <class T, class Keys, class Out, class P>
-MP_FN void roi_image_starts(Keys sorted_keys, Out starts, P p, Long id) {
-  starts[id] = static_cast<unsigned>(first_at_least(sorted_keys, 0, p->boxes, id));
-}
-
-// The tiles of all levels are numbered together.
-struct LevelTile {
-  int level;
-  Long number;  // Within the level.
-};
-
-template <class P>
-MP_FN Long tiles_before(P p, int level) {
-  Long tiles = 0;
-  for (int below = 0; below < level; ++below) tiles += mask_tiles(p->maps[below]);
-  return tiles;
-}
-
-template <class P>
-MP_FN LevelTile level_tile(P p, Long tile) {
-  int level = 0;
-  for (; level + 1 < p->levels && tile >= mask_tiles(p->maps[level]); ++level) tile -= mask_tiles(p->maps[level]);
-  return {level, tile};
-}
-
-struct Corner {
-  int y, x;
-};
-
-MP_FN Corner corner_of_tile(Map map, Long tile) {
-  const Division<Long> at = divide(tile, mask_tiles_across(map));
-  return {static_cast<int>(at.quotient) * kMaskTile, static_cast<int>(at.remainder) * kMaskTile};
-}
-
-// One word per tile and 32 sorted boxes. All images share the tiles, each with its own run of bits.
-template <class T, class Boxes, class Order, class Out, class P>
-MP_FN void roi_mask_tiles(Boxes boxes, Order order, Out masks, P p, Long id) {
-  const Division<Long> word = divide(id, ceil_div<Long>(p->boxes, kMaskBits));
-  const LevelTile tile = level_tile(p, word.quotient);
-  const Corner corner = corner_of_tile(p->maps[tile.level], tile.number);
-  const Long first = word.remainder * kMaskBits;
-  unsigned mask = 0;
-  for (Long at = first; at < lesser<Long>(first + kMaskBits, p->boxes); ++at) {
-    const Range<int> rows = boxes[order[at]].rows;
-    const Range<int> columns = boxes[order[at]].columns;
-    if (meets(rows, corner.y, kMaskTile) && meets(columns, corner.x, kMaskTile)) mask |= 1u << (at - first);
-  }
-  masks[id] = mask;
-}
 
 // In max mode each channel has a sample of its own, so there is no geometry to share.
 template <class P>
@@ -79,57 +17,8 @@ MP_FN int run_length(P p) {
   return p->method == kAlignMax ? 1 : kLongestRun;
 }
 
-// A position-sensitive operator has a map for each bin, their channels interleaved.
-template <class P>
-MP_FN Long maps_per_image(P p) {
-  return is_position_sensitive(p->method) ? bins_per_box(p) : 1;
-}
-
-// What one thread writes: `channels` of the output's channels from `channel` on, at one pixel.
-struct Run {
-  Long image, channel, tile;  // The tile is among those of all levels.
-  int channels, sensitive_bin;
-  int level, z, y, x;
-};
-
-template <class Real>
-using RunSums = Array<Real, kLongestRun>;
-
 // The axes of a Share.
 enum { kAlongBoxes, kAlongBinRows, kAlongBinColumns };
-
-template <class P>
-MP_FN Long runs_per_pixel(P p) {
-  return (run_length(p) == 1 ? p->channels : ceil_div<Long>(p->channels, kLongestRun)) * maps_per_image(p);
-}
-
-// Threads that run in step share a tile, and so visit the same boxes. Those past the map's edge do nothing. Only a 3-D
-// problem has depth, and that has one level.
-template <class P>
-MP_FN Long backward_runs(P p) {
-  return p->images * runs_per_pixel(p) * p->maps[0].depth * tiles_before(p, p->levels) * kMaskTile * kMaskTile;
-}
-
-template <class P>
-MP_FN Run run_at(P p, Long number) {
-  const auto within = static_cast<int>(number % (kMaskTile * kMaskTile));
-  const Division<Long> of_tiles = divide(number / (kMaskTile * kMaskTile), tiles_before(p, p->levels));
-  const Division<Long> of_depth = divide(of_tiles.quotient, Long(p->maps[0].depth));
-  const Division<Long> of_runs = divide(of_depth.quotient, runs_per_pixel(p));
-  const Division<Long> of_maps = divide(of_runs.remainder, maps_per_image(p));
-  const LevelTile tile = level_tile(p, of_tiles.remainder);
-  const Corner corner = corner_of_tile(p->maps[tile.level], tile.number);
-  const Long channel = of_maps.quotient * run_length(p);
-  return {of_runs.quotient,
-          channel,
-          of_tiles.remainder,
-          static_cast<int>(lesser<Long>(p->channels - channel, run_length(p))),
-          static_cast<int>(of_maps.remainder),
-          tile.level,
-          static_cast<int>(of_depth.remainder),
-          corner.y + within / kMaskTile,
-          corner.x + within % kMaskTile};
-}
 
 template <class Real>
 MP_FN Real sample_weight(Map map, Point<Real> sample, Run run) {
@@ -157,17 +46,6 @@ MP_FN Real rotated_bin_weight(Map map, Box<Real> box, Bin bin, Run run) {
     for (int x = near.x.begin; x < near.x.end; ++x) sum += sample_weight(map, sample_point(box, bin, y, x), run);
   }
   return sum / samples_per_bin(box);
-}
-
-struct BinRanges {
-  Range<int> z, y, x;
-};
-
-template <class P>
-MP_FN BinRanges sensitive_bin_of(P p, Run run) {
-  const int y = run.sensitive_bin / p->bins_x;
-  const int x = run.sensitive_bin % p->bins_x;
-  return {{0, 1}, {y, y + 1}, {x, x + 1}};
 }
 
 template <class Real, class P>
@@ -248,39 +126,30 @@ MP_FN Range<unsigned> stretch_of_boxes(unsigned begin, unsigned end, Steps share
 template <class T, class In, class Winners, class Boxes, class Numbers, class P>
 MP_FN RunSums<Wide<T>> sum_boxes(In grad_output, Winners winners, Boxes boxes, Numbers order, Numbers starts,
                                  Numbers masks, P p, Run run, Share share) {
-  const Numbers tile_masks = masks + run.tile * ceil_div<Long>(p->boxes, kMaskBits);
+  const Numbers tile_masks = masks_of_tile(masks, p, run);
   const Long key = image_key(p, run.level, run.image);
   const Range<unsigned> own = stretch_of_boxes(starts[key], starts[key + 1], share.along[kAlongBoxes]);
   RunSums<Wide<T>> sums = {};
-  for (unsigned at = own.begin; at < own.end; ++at) {
-    const unsigned rest = tile_masks[at / kMaskBits] >> at % kMaskBits;
-    at = rest == 0 ? at | (kMaskBits - 1) : at + trailing_zeros(rest);
-    if (rest == 0 || at >= own.end) continue;
-    const Box<Wide<T>> box = boxes[order[at]];
-    if (reaches(p, box, run)) sums = add_box<T>(sums, grad_output, winners, p, box, order[at], run, share);
+  for (NearBoxes near = near_boxes_from(tile_masks, own.begin, own.end); near.at < near.end;
+       near = next_near_box(tile_masks, near)) {
+    const Box<Wide<T>> box = boxes[order[near.at]];
+    if (reaches(p, box, run)) sums = add_box<T>(sums, grad_output, winners, p, box, order[near.at], run, share);
   }
   return sums;
 }
 
 template <class T, class In, class Winners, class Boxes, class Numbers, class Maps, class Parts, class Shared,
           class Given>
-MP_FN void roi_backward(In grad_output, Winners winners, Boxes boxes, Numbers order, Numbers starts, Numbers masks,
-                        Maps grad_maps, Parts parts, Shared shared, Given given, Long id) {
+MP_FN void roi_backward_any(In grad_output, Winners winners, Boxes boxes, Numbers order, Numbers starts, Numbers masks,
+                            Maps grad_maps, Parts parts, Shared shared, Given given, Long id) {
   const auto p = &given->params;
   const Member me = member_of(&given->sharing, id);
-  const Run run = run_at(p, me.result);
-  const Map map = p->maps[run.level];
-  const bool is_on_map = run.y < map.height && run.x < map.width;
+  const Run run = run_at(p, run_length(p), me.result);
   RunSums<Wide<T>> sums = {};
-  if (me.gathers && is_on_map) sums = sum_boxes<T>(grad_output, winners, boxes, order, starts, masks, p, run, me.share);
+  if (me.gathers && is_on_map(p, run))
+    sums = sum_boxes<T>(grad_output, winners, boxes, order, starts, masks, p, run, me.share);
   sums = meet(sums, parts, shared, &given->sharing, me);
-  if (!me.writes || !is_on_map) return;
-  const auto grad_map = map_of(grad_maps, run.level);
-  const Long pixel = run.image * map.n + run.sensitive_bin * map.c + run.z * map.z + run.y * map.y + run.x * map.x;
-  MP_UNROLL
-  for (int c = 0; c < kLongestRun; ++c) {
-    if (c < run.channels) grad_map[pixel + (run.channel + c) * maps_per_image(p) * map.c] = narrow<T>(sums.at[c]);
-  }
+  if (me.writes && is_on_map(p, run)) write_run<T>(grad_maps, p, run, {0, run.channels}, sums);
 }
 
 }  // namespace roi

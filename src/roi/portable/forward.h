@@ -4,305 +4,93 @@
 #ifndef MILLPOND_ROI_PORTABLE_FORWARD_H
 #define MILLPOND_ROI_PORTABLE_FORWARD_H
 
-#include "roi/portable/boxes.h"
-#include "runtime/portable/sharing.h"
+#include "roi/portable/bins.h"
 
 namespace millpond {
 namespace roi {
 
-struct Bin {
-  int z, y, x;
-};
-
-enum { kForwardRun = 8 };
-
-// Some channels of one image. Fewer than `kChannels` read their last again, since loads without branches between them
-// are in flight together.
-template <int kChannels, class In>
-struct ChannelPlanes {
-  In first;
-  Long step;
-  int count;
-};
-
-template <class In>
-MP_FN ChannelPlanes<1, In> one_plane(In plane) {
-  return {plane, 0, 1};
-}
-
-template <class T, int kChannels, class In, class Int>
-MP_FN Wide<T> pixel_of(ChannelPlanes<kChannels, In> planes, int c, Int offset) {
-  const T value =
-      c == 0 ? T(planes.first[offset]) : T(planes.first[offset + lesser(c, planes.count - 1) * planes.step]);
-  return widen(value);
-}
-
-template <class Real, int kChannels>
-MP_FN Array<Real, kChannels> plus_scaled(Array<Real, kChannels> sums, Real scale, Array<Real, kChannels> values) {
-  MP_UNROLL
-  for (int c = 0; c < kChannels; ++c) sums.at[c] += scale * values.at[c];
-  return sums;
-}
-
-// In the functions below, M is Map, or the same with narrower strides.
-template <class T, int kChannels, class In, class M>
-MP_FN Array<Wide<T>, kChannels> interpolate(ChannelPlanes<kChannels, In> planes, M map, Tap<Wide<T>> y,
-                                            Tap<Wide<T>> x) {
-  Array<Wide<T>, kChannels> sums = {};
-  MP_UNROLL
-  for (int corner = 0; corner < 4; ++corner) {
-    const Wide<T> weight = y.weights[corner / 2] * x.weights[corner % 2];
-    if (weight == 0) continue;
-    const auto offset = (y.low + corner / 2) * map.y + (x.low + corner % 2) * map.x;
-    MP_UNROLL
-    for (int c = 0; c < kChannels; ++c) sums.at[c] += weight * pixel_of<T>(planes, c, offset);
-  }
-  return sums;
-}
-
-template <class Real>
-MP_FN Real samples_per_bin(Box<Real> box) {
-  return greater(static_cast<Real>(box.y.samples) * static_cast<Real>(box.x.samples), Real(1));
-}
-
-struct SampleRanges {
-  Range<int> y, x;
-};
-
-// The samples of a bin that may land within `reach` of a point on the map, along both of the map's axes.
-template <class Real>
-MP_FN SampleRanges samples_around(Box<Real> box, Bin bin, Point<Real> centre, Point<Real> reach) {
-  const Point<Real> at = into_box(box, centre.y, centre.x);
-  const Real y = magnitude(reach.y * box.cosine) + magnitude(reach.x * box.sine);
-  const Real x = magnitude(reach.y * box.sine) + magnitude(reach.x * box.cosine);
-  return {samples_near(box.y, bin.y, at.y - y, at.y + y), samples_near(box.x, bin.x, at.x - x, at.x + x)};
-}
-
-template <class Real>
-MP_FN SampleRanges samples_over(Box<Real> box, Bin bin, Map map) {
-  const Point<Real> half_size = {static_cast<Real>(map.height) / 2, static_cast<Real>(map.width) / 2};
-  return samples_around(box, bin, half_size, {half_size.y + 1, half_size.x + 1});
-}
-
-template <class Real>
-MP_FN Point<Real> sample_point(Box<Real> box, Bin bin, int y, int x) {
-  return onto_map(box, sample_position(box.y, bin.y, y), sample_position(box.x, bin.x, x));
-}
-
-// What a thread has found of one output: a maximum, or its share of a mean.
-template <class Real>
-struct Winner {
-  Real value;
-  int position;  // -1 for a mean, and if no pixel takes the gradient.
-};
-
-template <class Real>
-MP_FN Winner<Real> merged(Winner<Real> a, Winner<Real> b) {
-  if (a.position < 0 && b.position < 0) return {a.value + b.value, -1};
-  return kept_of<Real>(a, b);
-}
-
-template <class Real, int kChannels>
-MP_FN Array<Winner<Real>, kChannels> means_of(Array<Real, kChannels> sums, Real count) {
-  Array<Winner<Real>, kChannels> means;
-  MP_UNROLL
-  for (int c = 0; c < kChannels; ++c) means.at[c] = {sums.at[c] / count, -1};
-  return means;
-}
-
-template <class Real, int kChannels>
-MP_FN Array<Winner<Real>, kChannels> no_winners(Real value) {
-  Array<Winner<Real>, kChannels> none;
-  MP_UNROLL
-  for (int c = 0; c < kChannels; ++c) none.at[c] = {value, -1};
-  return none;
-}
-
-// Takes the next value of a scan into a sum, or into a maximum.
-template <class Real>
-MP_FN Winner<Real> after_seeing(Winner<Real> so_far, Real value, int position, bool takes_max) {
-  if (!takes_max) return {so_far.value + value, -1};
-  if (so_far.position < 0 || takes_over<Real>(rank_of(value), rank_of(so_far.value))) return {value, position};
-  return so_far;
-}
-
-template <class Real, int kChannels>
-MP_FN Array<Winner<Real>, kChannels> each_over(Array<Winner<Real>, kChannels> sums, Real count) {
-  MP_UNROLL
-  for (int c = 0; c < kChannels; ++c) sums.at[c].value /= count;
-  return sums;
-}
-
-template <class T, int kChannels, class In, class M>
-MP_FN Array<Wide<T>, kChannels> sum_samples(ChannelPlanes<kChannels, In> planes, M map, Box<Wide<T>> box, Bin bin,
-                                            Share share) {
-  const Range<int> rows = samples_on_map(box.y, bin.y, map.height);
-  const Range<int> columns = samples_on_map(box.x, bin.x, map.width);
-  Array<Wide<T>, kChannels> sums = {};
-  MP_FOR_SHARE(int, x, columns, share.along[kAlongX]) {
-    const Tap<Wide<T>> across = tap_at(sample_position(box.x, bin.x, x), map.width);
-    Array<Wide<T>, kChannels> column = {};
-    MP_FOR_SHARE(int, y, rows, share.along[kAlongY]) {
-      column =
-          plus_each(column, interpolate<T>(planes, map, tap_at(sample_position(box.y, bin.y, y), map.height), across));
-    }
-    sums = plus_each(sums, column);
-  }
-  return sums;
-}
-
-template <class T, int kChannels, class In>
-MP_FN Array<Wide<T>, kChannels> sum_over_depth(ChannelPlanes<kChannels, In> volumes, Map map, Box<Wide<T>> box, Bin bin,
-                                               Share share) {
-  const Range<int> near = samples_on_map(box.z, bin.z, map.depth);
-  Array<Wide<T>, kChannels> sums = {};
-  MP_FOR_SHARE(int, z, near, share.along[kAlongZ]) {
-    const Tap<Wide<T>> tap = tap_at(sample_position(box.z, bin.z, z), map.depth);
-    MP_NO_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const Wide<T> weight = weight_on(tap, tap.low + side);
-      if (weight == 0) continue;
-      const ChannelPlanes<kChannels, In> planes = {volumes.first + (tap.low + side) * map.z, volumes.step,
-                                                   volumes.count};
-      sums = plus_scaled(sums, weight, sum_samples<T>(planes, map, box, bin, share));
-    }
-  }
-  return sums;
-}
-
-// The mean of a rotated bin, or the largest sample of an upright one with its number among samples_over.
-template <class T, int kChannels, class In>
-MP_FN Array<Winner<Wide<T>>, kChannels> scan_samples(ChannelPlanes<kChannels, In> planes, Map map, Box<Wide<T>> box,
-                                                     Bin bin, bool takes_max, Share share) {
-  const SampleRanges near = samples_over(box, bin, map);
-  auto found = no_winners<Wide<T>, kChannels>(0);
-  MP_FOR_SHARE(int, y, near.y, share.along[kAlongY]) {
-    MP_FOR_SHARE(int, x, near.x, share.along[kAlongX]) {
-      const Point<Wide<T>> at = sample_point(box, bin, y, x);
-      const auto values = interpolate<T>(planes, map, tap_at(at.y, map.height), tap_at(at.x, map.width));
-      const int number = takes_max ? (y - near.y.begin) * (near.x.end - near.x.begin) + x - near.x.begin : 0;
-      MP_UNROLL
-      for (int c = 0; c < kChannels; ++c) found.at[c] = after_seeing(found.at[c], values.at[c], number, takes_max);
-    }
-  }
-  if (takes_max) return found;
-  return each_over(found, samples_per_bin(box));
-}
-
-// The samples that scan_samples does not visit lie off the map, and are 0.
-template <class Real>
-MP_FN bool has_samples_off_map(Map map, Box<Real> box, Bin bin) {
-  const SampleRanges near = samples_over(box, bin, map);
-  return near.y.end - near.y.begin != box.y.samples || near.x.end - near.x.begin != box.x.samples;
-}
-
-// The largest pixel of a rounded bin with its flat index, or for ps_roi_pool their mean.
-template <class T, int kChannels, class In, class M>
-MP_FN Array<Winner<Wide<T>>, kChannels> scan_pixels(ChannelPlanes<kChannels, In> planes, M map, Box<Wide<T>> box,
-                                                    Bin bin, int method, Share share) {
-  const Range<int> rows = rounded_bin(method, box.y, bin.y, map.height);
-  const Range<int> columns = rounded_bin(method, box.x, bin.x, map.width);
-  auto found = no_winners<Wide<T>, kChannels>(0);
-  if (rows.begin >= rows.end || columns.begin >= columns.end) return found;
-  MP_FOR_SHARE(int, y, rows, share.along[kAlongY]) {
-    MP_FOR_SHARE(int, x, columns, share.along[kAlongX]) {
-      MP_UNROLL
-      for (int c = 0; c < kChannels; ++c) {
-        found.at[c] = after_seeing(found.at[c], pixel_of<T>(planes, c, y * map.y + x * map.x), y * map.width + x,
-                                   method == kPool);
-      }
-    }
-  }
-  if (method == kPool) return found;
-  return each_over(found, static_cast<Wide<T>>((rows.end - rows.begin) * (columns.end - columns.begin)));
-}
+// Each has a kernel of its own, since a kernel pays for the registers of its hungriest branch.
+enum Gathering : int { kUprightSamples, kWholePixels, kAnySamples };
 
 template <class P>
-MP_FN Long bins_per_box(P p) {
-  return static_cast<Long>(p->bins_z) * p->bins_y * p->bins_x;
+MP_FN Gathering gathering_of(P p) {
+  if (!separates(p->method) || p->is_3d != 0) return kAnySamples;
+  return is_rounded(p->method) ? kWholePixels : kUprightSamples;
 }
 
-template <class P>
-MP_FN Bin bin_numbered(P p, int number) {
-  const Division<int> x = divide(number, p->bins_x);
-  const Division<int> y = divide(x.quotient, p->bins_y);
-  return {y.quotient, y.remainder, x.remainder};
-}
-
-// What one bin of the output's channels from `channel` on reads. `input` is the map of the box's level.
-template <int kChannels, class In, class P>
-MP_FN ChannelPlanes<kChannels, In> planes_of(In input, P p, Map map, Long image, Long channel, int bin_number) {
-  const bool is_sensitive = is_position_sensitive(p->method);
-  const Long step = is_sensitive ? bins_per_box(p) * map.c : map.c;
-  return {input + image * map.n + channel * step + (is_sensitive ? bin_number * map.c : 0), step,
-          static_cast<int>(lesser<Long>(p->channels - channel, kChannels))};
-}
-
-// For the four operators that torchvision has.
-template <class T, int kChannels, class In>
-MP_FN Array<Winner<Wide<T>>, kChannels> pool_upright_bin(ChannelPlanes<kChannels, In> planes, Map map, Box<Wide<T>> box,
-                                                         Bin bin, int method, Share share) {
-  if (is_rounded(method)) return scan_pixels<T>(planes, map, box, bin, method, share);
-  return means_of(sum_samples<T>(planes, map, box, bin, share), samples_per_bin(box));
-}
-
-template <class T, int kChannels, class In, class P>
+template <class T, Gathering kGathering, int kChannels, class In, class P>
 MP_FN Array<Winner<Wide<T>>, kChannels> pool_bin(ChannelPlanes<kChannels, In> planes, Map map, Box<Wide<T>> box,
                                                  Bin bin, P p, Share share) {
-  if (!separates(p->method)) return scan_samples<T>(planes, map, box, bin, p->method == kAlignMax, share);
-  if (p->is_3d == 0) return pool_upright_bin<T>(planes, map, box, bin, p->method, share);
+  if (kGathering == kUprightSamples) return pool_upright_bin<T>(planes, map, box, bin, kAlign, share);
+  if (kGathering == kWholePixels) return scan_pixels<T>(planes, map, box, bin, p->method, share);
+  if (p->is_3d == 0) return scan_samples<T>(planes, map, box, bin, p->method == kAlignMax, share);
   return means_of(sum_over_depth<T>(planes, map, box, bin, share),
                   samples_per_bin(box) * static_cast<Wide<T>>(greater(box.z.samples, 1)));
 }
 
-template <class T, class Out, class Winners, class P>
-MP_FN void write_winner(Out output, Winners winners, P p, Long element, Winner<Wide<T>> winner) {
-  output[element] = narrow<T>(winner.value);
-  if (p->has_winners != 0) winners[element] = winner.position;
-}
+enum { kForwardRun = 8 };
 
-// Few channels would leave most of a run idle.
 template <class P>
 MP_FN int forward_run_length(P p) {
-  return p->channels >= kForwardRun / 2 ? kForwardRun : 1;
+  return p->channels >= kForwardRun ? kForwardRun : 1;
 }
 
-// Threads follow the output's order: boxes, then runs of channels, then bins.
-template <class T, int kChannels, class Maps, class Boxes, class Out, class Winners, class Parts, class Shared, class S,
-          class P>
+struct BinRun {
+  Long box, channel;
+  int bin;
+};
+
+// Neighbouring threads read neighbouring elements: of the next bin, or if channels are adjacent, of the next run.
+template <int kChannels, class P>
+MP_FN BinRun bin_run_at(P p, Long number) {
+  const Long runs = ceil_div<Long>(p->channels, kChannels);
+  const bool runs_are_inner = p->maps[0].c == 1 && !is_position_sensitive(p->method);
+  const Division<Long> inner = divide(number, runs_are_inner ? runs : bins_per_box(p));
+  const Division<Long> outer = divide(inner.quotient, runs_are_inner ? bins_per_box(p) : runs);
+  return {outer.quotient, (runs_are_inner ? inner.remainder : outer.remainder) * kChannels,
+          static_cast<int>(runs_are_inner ? outer.remainder : inner.remainder)};
+}
+
+template <class T, Gathering kGathering, int kChannels, class Maps, class Boxes, class Out, class Winners, class Parts,
+          class Shared, class S, class P>
 MP_FN void write_bins(Maps maps, Boxes boxes, Out output, Winners winners, Parts parts, Shared shared, S sharing, P p,
                       Long id) {
   const Member me = member_of(sharing, id);
-  const Division<Long> of_bins = divide(me.result, bins_per_box(p));
-  const Division<Long> of_runs = divide(of_bins.quotient, ceil_div<Long>(p->channels, kChannels));
-  const Long number = of_runs.quotient, channel = of_runs.remainder * kChannels;
-  const auto bin_number = static_cast<int>(of_bins.remainder);
-  const Bin bin = bin_numbered(p, bin_number);
-  const Box<Wide<T>> box = boxes[number];
+  const BinRun own = bin_run_at<kChannels>(p, me.result);
+  const Long first_channel = whole_run_from(p, own.channel, kChannels);
+  const Bin bin = bin_numbered(p, own.bin);
+  const Box<Wide<T>> box = boxes[own.box];
   const Map map = p->maps[box.level];
-  const bool sees_zero = p->method == kAlignMax && box.image >= 0 && has_samples_off_map(map, box, bin);
+  const bool sees_zero =
+      kGathering == kAnySamples && p->method == kAlignMax && box.image >= 0 && has_samples_off_map(map, box, bin);
   auto found = no_winners<Wide<T>, kChannels>(not_a_number());
   if (me.gathers && box.image >= 0) {
-    found = pool_bin<T>(planes_of<kChannels>(map_of(maps, box.level), p, map, box.image, channel, bin_number), map, box,
-                        bin, p, me.share);
+    const auto planes = planes_of<kChannels>(map_of(maps, box.level), p, map, box.image, first_channel, own.bin);
+    found = pool_bin<T, kGathering>(planes, map, box, bin, p, me.share);
   }
   found = meet(found, parts, shared, sharing, me);
+  const Long first_element = (own.box * p->channels + first_channel) * bins_per_box(p) + own.bin;
   MP_UNROLL
   for (int c = 0; c < kChannels; ++c) {
-    if (!me.writes || channel + c >= p->channels) break;
+    if (!me.writes || c < static_cast<int>(own.channel - first_channel)) continue;
     if (sees_zero && found.at[c].value < 0) found.at[c] = {0, -1};
-    write_winner<T>(output, winners, p, (number * p->channels + channel + c) * bins_per_box(p) + bin_number,
-                    found.at[c]);
+    write_winner<T>(output, winners, p, first_element + c * bins_per_box(p), found.at[c]);
   }
 }
 
-template <class T, class Maps, class Boxes, class Out, class Winners, class Parts, class Shared, class Given>
-MP_FN void roi_forward(Maps maps, Boxes boxes, Out output, Winners winners, Parts parts, Shared shared, Given given,
-                       Long id) {
-  if (forward_run_length(&given->params) == 1)
-    return write_bins<T, 1>(maps, boxes, output, winners, parts, shared, &given->sharing, &given->params, id);
-  write_bins<T, kForwardRun>(maps, boxes, output, winners, parts, shared, &given->sharing, &given->params, id);
-}
+#define MP_ROI_FORWARD(name, kGathering)                                                                         \
+  template <class T, class Maps, class Boxes, class Out, class Winners, class Parts, class Shared, class Given>  \
+  MP_FN void name(Maps maps, Boxes boxes, Out output, Winners winners, Parts parts, Shared shared, Given given,  \
+                  Long id) {                                                                                     \
+    const auto p = &given->params;                                                                               \
+    if (forward_run_length(p) == 1)                                                                              \
+      return write_bins<T, kGathering, 1>(maps, boxes, output, winners, parts, shared, &given->sharing, p, id);  \
+    write_bins<T, kGathering, kForwardRun>(maps, boxes, output, winners, parts, shared, &given->sharing, p, id); \
+  }
+
+MP_ROI_FORWARD(roi_gather_upright, kUprightSamples)
+MP_ROI_FORWARD(roi_gather_pixels, kWholePixels)
+MP_ROI_FORWARD(roi_gather_any, kAnySamples)
 
 }  // namespace roi
 }  // namespace millpond

@@ -30,7 +30,16 @@ MP_FN void add_in_group(Word word, unsigned amount) {
 #elif defined(__METAL_VERSION__)
   metal::atomic_fetch_add_explicit((threadgroup metal::atomic_uint*)word, amount, metal::memory_order_relaxed);
 #else
-  *word += amount;
+  __atomic_fetch_add(word, amount, __ATOMIC_RELAXED);
+#endif
+}
+
+template <class Word>
+MP_FN void add_on_device(Word word, unsigned amount) {
+#ifdef __METAL_VERSION__
+  metal::atomic_fetch_add_explicit((device metal::atomic_uint*)word, amount, metal::memory_order_relaxed);
+#else
+  add_in_group(word, amount);
 #endif
 }
 
@@ -45,6 +54,19 @@ MP_FN void raise_on_device(Word word, unsigned least) {
   while (seen < least && !__atomic_compare_exchange_n(word, &seen, least, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
   }
 #endif
+}
+
+// The same for a word that many threads may want, since most then find it high enough and need only read it.
+template <class Word>
+MP_FN void raise_if_lower(Word word, unsigned least) {
+#if defined(__CUDA_ARCH__)
+  const unsigned seen = __ldcg(word);
+#elif defined(__METAL_VERSION__)
+  const unsigned seen = metal::atomic_load_explicit((device metal::atomic_uint*)word, metal::memory_order_relaxed);
+#else
+  const unsigned seen = __atomic_load_n(word, __ATOMIC_RELAXED);
+#endif
+  if (seen < least) raise_on_device(word, least);
 }
 
 }  // namespace millpond

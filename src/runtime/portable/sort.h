@@ -103,10 +103,14 @@ MP_FN void sort_place_pairs(In keys, In numbers, In counts, Out placed_keys, Out
   const int own_word = place / kMarkBits;
   const unsigned own_bit = 1u << place % kMarkBits;
   const Range<unsigned> own = stretch_of_group(p, id);
+  unsigned next_key = keys[lesser(own.begin + place, own.end - 1)];
+  unsigned next_number = numbers[lesser(own.begin + place, own.end - 1)];
   for (unsigned first = own.begin; first < own.end; first += kGroupThreads) {
     const bool has_pair = first + place < own.end;
-    const unsigned key = keys[has_pair ? first + place : first];
-    const unsigned number = numbers[has_pair ? first + place : first];
+    const unsigned key = next_key, number = next_number;
+    // The next round's pair is on its way while this one is placed.
+    next_key = keys[lesser(first + kGroupThreads + place, own.end - 1)];
+    next_number = numbers[lesser(first + kGroupThreads + place, own.end - 1)];
     const int digit = digit_of(p, key);
     if (has_pair) add_in_group(&shared->marks[own_word][digit], own_bit);
     MP_BARRIER();  // All have marked.

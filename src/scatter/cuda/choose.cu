@@ -107,7 +107,7 @@ void run_on(OnCuda /*device*/, const Context& context, const Problem& problem) {
 
 bool sorts_on(OnCuda /*device*/, const Problem& problem) {
   const Kernel<Problem>* chosen = &choose(kReduce, problem).kernel;
-  return chosen == &kSortGroups || chosen == &kPortable;
+  return chosen == &kSortGroups || (chosen == &kPortable && portable_kernels_sort(problem));
 }
 
 }  // namespace millpond::scatter

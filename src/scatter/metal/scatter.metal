@@ -2,6 +2,7 @@
 #include "runtime/metal/entry.h"
 
 #include "scatter/portable/backward.h"
+#include "scatter/portable/extremes.h"
 #include "scatter/portable/forward.h"
 #include "scatter/portable/subscripts.h"
 
@@ -32,6 +33,34 @@ kernel void run_scatter_groups(device const T* self, device const T* src, device
                                device const scatter::Partial<Wide<T>>* chunks, device T* out, device unsigned* tallies,
                                device Wide<T>* factors, MP_LAUNCH(scatter::Params)) {
   MP_RUN(scatter::scatter_groups, self, src, keys, order, starts, chunks, out, tallies, factors);
+}
+
+// For: int32
+template <class T>
+kernel void run_scatter_clear_extremes(device unsigned* table, MP_LAUNCH(scatter::Params)) {
+  MP_RUN(scatter::scatter_clear_extremes, table);
+}
+
+// For: floats integers
+template <class T>
+kernel void run_scatter_raise_extremes(device const T* src, device const int* index32, device const Long* index64,
+                                       device unsigned* table, device Long* faults, MP_LAUNCH(scatter::Params)) {
+  MP_RUN(scatter::scatter_raise_extremes, src, index32, index64, table, faults);
+}
+
+// For: floats integers
+template <class T>
+kernel void run_scatter_claim_extremes(device const T* src, device const int* index32, device const Long* index64,
+                                       device unsigned* table, device Long* faults, MP_LAUNCH(scatter::Params)) {
+  MP_RUN(scatter::scatter_claim_extremes, src, index32, index64, table, faults);
+}
+
+// For: floats integers
+template <class T>
+kernel void run_scatter_write_extremes(device const T* self, device const T* src, device const unsigned* table,
+                                       device T* out, device unsigned* tallies, device Wide<T>* factors,
+                                       MP_LAUNCH(scatter::Params)) {
+  MP_RUN(scatter::scatter_write_extremes, self, src, table, out, tallies, factors);
 }
 
 // For: floats integers

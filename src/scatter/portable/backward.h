@@ -29,15 +29,22 @@ MP_FN T src_gradient(In grad_out, In src, In out, Tallies tallies, Factors facto
   return narrow<T>(member_share(reduce, p->options, gradient, group, member, at.row));
 }
 
+// A thread writes up to 8 lanes of an entry, but leaves at least 16 threads side by side.
+template <class P>
+MP_FN Long gradient_gap(P p) {
+  return greater(ceil_div<Long>(p->inner, 8), lesser<Long>(p->inner, 16));
+}
+
 template <class T, class In, class Narrow, class Broad, class Keys, class Factors, class Out, class Faults, class P>
 MP_FN void scatter_src_gradient(In grad_out, In src, In out, Narrow index32, Broad index64, Keys plan, Keys tallies,
                                 Factors factors, Out grad_src, Faults faults, P p, Long id) {
-  Three at = element_at(p, p->entries, id);
+  Three at = run_at(p->entries, gradient_gap(p), id);
   const Entry entry = entry_at(index32, index64, plan, faults, p, at.row);
-  const Three target = {at.outer, entry.slot, at.inner};
-  at.row = entry.number;
-  grad_src[offset_of(at, p->result)] =
-      entry.slot < p->slots ? src_gradient<T>(grad_out, src, out, tallies, factors, p, at, target) : narrow<T>(0);
+  for (at.row = entry.number; at.inner < p->inner; at.inner += gradient_gap(p)) {
+    const Three target = {at.outer, entry.slot, at.inner};
+    grad_src[offset_of(at, p->result)] =
+        entry.slot < p->slots ? src_gradient<T>(grad_out, src, out, tallies, factors, p, at, target) : narrow<T>(0);
+  }
 }
 
 template <class T, class In, class Tallies, class Factors, class Out, class P>

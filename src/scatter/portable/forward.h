@@ -1,5 +1,5 @@
 // Scatter reductions over entries that are sorted by key.
-// Owner:      one thread per target.
+// Owner:      a thread owns one slot in a run of lanes.
 // Repeatable: the sort is stable, and a group is combined in an order that depends only on where it lies in it.
 // Cost:       a long group would keep its owner busy, so earlier launches reduce every aligned chunk that lies within
 //             one group, then chunks of those chunks. The owner is left with the ragged ends of each level.
@@ -82,37 +82,82 @@ MP_FN Stretch next_stretch(unsigned begin, unsigned end, int levels, int chunk_b
   return {level, begin >> (level * chunk_bits), (end - begin) >> (level * chunk_bits)};
 }
 
-template <class T, class In, class Order, class Chunks, class P>
-MP_FN Partial<Wide<T>> reduce_members(In src, Order order, Chunks chunks, P p, Three lane, Range<Long> members,
-                                      int levels) {
-  const int reduce = p->options.reduce;
-  const Long walked = walked_offsets(p, lane.outer).to;
-  Partial<Wide<T>> total = no_members<Wide<T>>(reduce);
+enum { kRunLanes = 4, kLeastLanesForRuns = 32 };
+
+template <class T, class P>
+MP_FN bool reduces_runs(P p) {
+  return Scalar<T>::kIsFloat && p->inner >= kLeastLanesForRuns;
+}
+
+template <class T, class P>
+MP_FN Long reduction_gap(P p) {
+  return reduces_runs<T>(p) ? ceil_div<Long>(p->inner, kRunLanes) : Long(p->inner);
+}
+
+// A short run reads its first lane again in place of those that it lacks, since loads without branches between them are
+// in flight together.
+template <class T, class P>
+MP_FN Three lane_of_run(P p, Three first, int n) {
+  const Long inner = first.inner + n * reduction_gap<T>(p);
+  return {first.outer, first.row, n == 0 || inner < p->inner ? inner : first.inner};
+}
+
+template <class T, int kLanes, class In, class Order, class Chunks, class P>
+MP_FN Array<Partial<Wide<T>>, kLanes> reduce_members(int reduce, In src, Order order, Chunks chunks, P p, Three first,
+                                                     Range<Long> members, int levels) {
+  const In rows = src + walked_offsets(p, first.outer).to + first.outer * p->src.outer;
+  Array<Partial<Wide<T>>, kLanes> totals;
+  MP_UNROLL
+  for (int n = 0; n < kLanes; ++n) totals.at[n] = no_members<Wide<T>>(reduce);
   for (Long at = members.begin; at < members.end;) {
     const Stretch stretch = next_stretch(unsigned(at), unsigned(members.end), levels, p->chunk_bits);
-    const Long first_chunk = first_chunk_at(p, stretch.level);
-    for (Long item = stretch.first; item < stretch.first + stretch.count; ++item) {
-      Partial<Wide<T>> next = {0, 0, 0};
-      if (stretch.level > 0) {
-        next = chunks[chunk_position(p, first_chunk + item, lane)];
-      } else {
-        const T member = src[walked + offset_of({lane.outer, Long(order[item]), lane.inner}, p->src)];
-        next = partial_of_src(reduce, p->options, widen(member), unsigned(order[item]));
+    const Long first_chunk = first_chunk_at(p, stretch.level) + stretch.first;
+    for (unsigned item = 0; stretch.level == 0 && item < stretch.count; ++item) {
+      const unsigned entry = order[stretch.first + item];
+      MP_UNROLL
+      for (int n = 0; n < kLanes; ++n) {
+        const T member = rows[entry * p->src.row + lane_of_run<T>(p, first, n).inner * p->src.inner];
+        totals.at[n] = combine(reduce, totals.at[n], partial_of_src(reduce, p->options, widen(member), entry));
       }
-      total = combine(reduce, total, next);
+    }
+    for (unsigned item = 0; stretch.level > 0 && item < stretch.count; ++item) {
+      MP_UNROLL
+      for (int n = 0; n < kLanes; ++n) {
+        const Partial<Wide<T>> chunk = chunks[chunk_position(p, first_chunk + item, lane_of_run<T>(p, first, n))];
+        totals.at[n] = combine(reduce, totals.at[n], chunk);
+      }
     }
     at += stretch.count << (stretch.level * p->chunk_bits);
   }
-  return total;
+  return totals;
+}
+
+// Calls `function<T, kLanes, kAdds>(arguments..., p, id)`. A sum of floats has its reduction as a constant.
+#define MP_WITH_RUNS(function, ...)                                                                              \
+  const bool adds = Scalar<T>::kIsFloat && is_additive(p->options.reduce);                                       \
+  if (reduces_runs<T>(p)) {                                                                                      \
+    if (adds)                                                                                                    \
+      return function < T, Scalar<T>::kIsFloat ? int(kRunLanes) : 1, Scalar<T>::kIsFloat > (__VA_ARGS__, p, id); \
+    return function < T, Scalar<T>::kIsFloat ? int(kRunLanes) : 1, false > (__VA_ARGS__, p, id);                 \
+  }                                                                                                              \
+  if (adds) return function<T, 1, Scalar<T>::kIsFloat>(__VA_ARGS__, p, id);                                      \
+  function<T, 1, false>(__VA_ARGS__, p, id);
+
+template <class T, int kLanes, bool kAdds, class In, class Keys, class Chunks, class P>
+MP_FN void write_chunks(In src, Keys keys, Keys order, Chunks chunks, P p, Long id) {
+  const Three first = run_at(chunks_at(p, p->level), reduction_gap<T>(p), id);
+  const Range<Long> members = chunk_members(keys, p, first.row);
+  if (members.begin == members.end) return;
+  const int reduce = kAdds ? int(kSum) : p->options.reduce;
+  const auto totals = reduce_members<T, kLanes>(reduce, src, order, chunks, p, first, members, p->level - 1);
+  MP_UNROLL
+  for (int n = 0; n < kLanes; ++n)
+    chunks[chunk_position(p, first_chunk_at(p, p->level) + first.row, lane_of_run<T>(p, first, n))] = totals.at[n];
 }
 
 template <class T, class In, class Keys, class Chunks, class P>
 MP_FN void scatter_chunks(In src, Keys keys, Keys order, Chunks chunks, P p, Long id) {
-  const Three at = element_at(p, chunks_at(p, p->level), id);
-  const Range<Long> members = chunk_members(keys, p, at.row);
-  if (members.begin == members.end) return;
-  chunks[chunk_position(p, first_chunk_at(p, p->level) + at.row, at)] =
-      reduce_members<T>(src, order, chunks, p, at, members, p->level - 1);
+  MP_WITH_RUNS(write_chunks, src, keys, order, chunks)
 }
 
 struct Group {
@@ -143,25 +188,41 @@ MP_FN Long owner_count(P p) {
   return p->by_entries != 0 ? p->entries : p->slots;
 }
 
+// `members` is what the `count` members of src came to, if there were any.
+template <class T, class In, class Out, class Tallies, class Factors, class P>
+MP_FN void write_target(int reduce, In self, Out out, Tallies tallies, Factors factors, P p, Three at,
+                        Partial<Wide<T>> members, Long count) {
+  const T old = self[offset_of(at, p->self)];
+  Outcome<Wide<T>> outcome = {0, 0, 0, 0};
+  if (count > 0) outcome = conclude(reduce, p->options, members, count, widen(old));
+  if (count > 0 || p->in_place == 0) out[offset_of(at, p->out)] = count > 0 ? narrow<T>(outcome.value) : T(old);
+  write_record(reduce, tallies, factors, p, at, outcome);
+}
+
+template <class T, int kLanes, bool kAdds, class In, class Keys, class Chunks, class Out, class Tallies, class Factors,
+          class P>
+MP_FN void write_groups(In self, In src, Keys keys, Keys order, Keys starts, Chunks chunks, Out out, Tallies tallies,
+                        Factors factors, P p, Long id) {
+  Three first = run_at(owner_count(p), reduction_gap<T>(p), id);
+  const Group group = group_of(keys, starts, p, first.row);
+  if (group.slot < 0) return;
+  first.row = group.slot;
+  const int reduce = kAdds ? int(kSum) : p->options.reduce;
+  const auto totals = reduce_members<T, kLanes>(reduce, src, order, chunks, p, first, group.members, p->levels);
+  const Long walked = walked_offsets(p, first.outer).from;
+  MP_UNROLL
+  for (int n = 0; n < kLanes; ++n) {
+    const Three at = lane_of_run<T>(p, first, n);
+    if (n > 0 && at.inner == first.inner) break;
+    write_target<T>(reduce, self + walked, out + walked, tallies, factors, p, at, totals.at[n],
+                    group.members.end - group.members.begin);
+  }
+}
+
 template <class T, class In, class Keys, class Chunks, class Out, class Tallies, class Factors, class P>
 MP_FN void scatter_groups(In self, In src, Keys keys, Keys order, Keys starts, Chunks chunks, Out out, Tallies tallies,
                           Factors factors, P p, Long id) {
-  const int reduce = p->options.reduce;
-  Three at = element_at(p, owner_count(p), id);
-  const Group group = group_of(keys, starts, p, at.row);
-  if (group.slot < 0) return;
-  at.row = group.slot;
-  const Long count = group.members.end - group.members.begin;
-  const Long walked = walked_offsets(p, at.outer).from;
-  const T old = self[walked + offset_of(at, p->self)];
-  Outcome<Wide<T>> outcome = {0, 0, 0, 0};
-  if (count > 0) {
-    const Partial<Wide<T>> members = reduce_members<T>(src, order, chunks, p, at, group.members, p->levels);
-    outcome = conclude(reduce, p->options, members, count, widen(old));
-  }
-  if (count > 0 || p->in_place == 0)
-    out[walked + offset_of(at, p->out)] = count > 0 ? narrow<T>(outcome.value) : T(old);
-  write_record(reduce, tallies, factors, p, at, outcome);
+  MP_WITH_RUNS(write_groups, self, src, keys, order, starts, chunks, out, tallies, factors)
 }
 
 }  // namespace scatter

@@ -48,11 +48,17 @@ MP_FN Offsets walked_offsets(P p, Long outer) {
   return {0, 0};
 }
 
-template <class P>
-MP_FN Three element_at(P p, Long rows, Long id) {
-  const Division<Long> row = divide(id, p->inner);
+// A thread may own a run of lanes, which share its look-ups. They lie `gap` apart along `inner`, so that neighbouring
+// threads touch neighbouring elements. This is the first of them.
+MP_FN Three run_at(Long rows, Long gap, Long id) {
+  const Division<Long> row = divide(id, gap);
   const Division<Long> outer = divide(row.quotient, rows);
   return {outer.quotient, outer.remainder, row.remainder};
+}
+
+template <class P>
+MP_FN Three element_at(P p, Long rows, Long id) {
+  return run_at(rows, p->inner, id);
 }
 
 // A bad value gets the key `slots`, which nothing owns.
