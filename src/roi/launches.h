@@ -18,7 +18,8 @@ MP_KERNEL(MaskTiles, roi_mask_tiles);
 MP_GROUP_KERNEL(GatherUpright, roi_gather_upright, Meeting<Winner<Wide<T>>>);
 MP_GROUP_KERNEL(GatherPixels, roi_gather_pixels, Meeting<Winner<Wide<T>>>);
 MP_GROUP_KERNEL(GatherAny, roi_gather_any, Meeting<Winner<Wide<T>>>);
-MP_GROUP_KERNEL(BackwardTabled, roi_backward_tabled, TileTables<Wide<T>>);
+MP_GROUP_KERNEL(BackwardMeans, roi_backward_means, TileTables<Wide<T>>);
+MP_GROUP_KERNEL(BackwardMaxima, roi_backward_maxima, TileTables<Wide<T>>);
 MP_GROUP_KERNEL(BackwardAny, roi_backward_any, Meeting<Wide<T>>);
 
 template <class T, class Visit>
@@ -84,7 +85,7 @@ inline Reductions forward_reductions(const Params& p) {
   };
   const Long run = forward_run_length(&p);
   return {
-      p.boxes * ceil_div(p.channels, run) * bins_per_box(&p),
+      p.boxes * channel_blocks(&p) * bins_per_box(&p) << run_bits_side_by_side(&p),
       lesser(p.channels, run),
       {terms(&Map::width, p.bins_x), terms(&Map::height, p.bins_y), p.is_3d != 0 ? terms(&Map::depth, p.bins_z) : 1},
       false};
@@ -102,17 +103,20 @@ inline Reductions backward_reductions(const Params& p) {
           ceil_div<Long>(kMostBins, p.bins_z)};
 }
 
+inline int tabled_run_length(const Params& p) { return p.method == kPool ? kRunOfMaxima : kRunOfMeans; }
+
 // A team shares only the boxes of a batch.
 inline Reductions tabled_reductions(const Params& p) {
   Reductions reductions = backward_reductions(p);
-  reductions.results = count_runs(&p, kRunsPerGroup * kLongestRun) * kRunsPerGroup;
+  reductions.results = count_runs(&p, kRunsPerGroup * tabled_run_length(p)) * kRunsPerGroup;
+  reductions.width = tabled_run_length(p);
   reductions.most_bits = kBatchBits;
   return reductions;
 }
 
 inline bool takes_tables(const Params& p) {
   const Long bins = bins_per_box(&p) / maps_per_image(&p);
-  return gathering_of(&p) != kAnySamples && p.channels >= kLongestRun && p.c <= kMaxInt &&
+  return gathering_of(&p) != kAnySamples && p.channels >= tabled_run_length(p) && p.c <= kMaxInt &&
          bins <= kMostBins / (p.boxes / kBatchBoxes + 1);
 }
 
@@ -153,7 +157,9 @@ void run_portable(const Context& context, const Problem& problem) {
     const Params& p = problem.params;
     if (problem.backward) {
       if constexpr (Launcher::kHasGroups) {
-        if (takes_tables(p)) return launch_backward<BackwardTabled, T>(launcher, problem, tabled_reductions(p));
+        if (takes_tables(p) && p.method == kPool)
+          return launch_backward<BackwardMaxima, T>(launcher, problem, tabled_reductions(p));
+        if (takes_tables(p)) return launch_backward<BackwardMeans, T>(launcher, problem, tabled_reductions(p));
       }
       return launch_backward<BackwardAny, T>(launcher, problem, backward_reductions(p));
     }

@@ -93,7 +93,7 @@ void launch_reduce(Launcher& launcher, const Problem& given) {
     sorted.fill(launcher, problem);
     Params& params = sorted.params;
     const T* src = problem.input<T>(kSrc);
-    const Long runs = params.outer * reduction_gap<T>(&params);
+    const Long runs = runs_per_row<T>(&params);
     for (params.level = 1; params.level <= params.levels; ++params.level) {
       launcher.template launch<Chunks, T>(chunks_at(&params, params.level) * runs, params, src, sorted.keys,
                                           sorted.order, chunks);
@@ -129,7 +129,7 @@ void launch_gradient(Launcher& launcher, const Problem& problem) {
   const T* grad_out = problem.input<T>(kGradOut);
   auto* factors = typed<Wide<T>>(problem.factors);
   if (problem.operation == Operation::kSrcGradient) {
-    launcher.template launch<SrcGradient, T>(params.entries * params.outer * gradient_gap(&params), params, grad_out,
+    launcher.template launch<SrcGradient, T>(params.entries * runs_per_row<T>(&params), params, grad_out,
                                              problem.input<T>(kSrc), problem.input<T>(kOut), problem.index32(),
                                              problem.index64(), problem.plan, problem.tallies, factors,
                                              problem.written<T>(), launcher.faults());

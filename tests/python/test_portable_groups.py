@@ -88,6 +88,35 @@ def test_large_bins_and_crowded_pixels_match_the_oracle(target, method, sides, c
     check_gradient(rng, y, x, lambda grad: pullback(np.stack([grad[drawn == n].sum(0) for n in (0, 1)])))
 
 
+# A short last run and idle ones; more bins on a pixel than a table holds; more boxes than one list; teams.
+@pytest.mark.parametrize("method", ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"])
+@pytest.mark.parametrize(
+    ("channels", "count", "size"), [(16, 3, (1, 2)), (71, 40, (3, 2)), (17, 5, (23, 19)), (19, 700, (2, 2))], ids=str
+)
+def test_tabled_gradients_match_the_oracle(target, method, channels, count, size):
+    rng = np.random.default_rng(channels)
+    shape = (2, channels * (math.prod(size) if method.startswith("ps_") else 1), 11, 18)
+    x = pick(rng, LAYOUTS)(random_values(rng, shape, torch.float32, "ties").to(target.device)).requires_grad_()
+    corners = rng.integers(-3, 14, (count, 2)) + 17 / 64
+    sides = rng.integers(1, pick(rng, [3, 12]), (count, 2))
+    boxes = np.column_stack([rng.integers(2, size=count), corners, corners + sides])
+    values, pullback = oracle_roi.pool_boxes(method, array(x), boxes, size, 1)
+    options = {"sampling_ratio": 0} if "align" in method else {}
+    y = getattr(millpond, method)(x, x.new_tensor(boxes), size, 1.0, **options)
+    assert_close(y, values, scale=2)
+    check_gradient(rng, y, x, pullback)
+
+
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+@pytest.mark.parametrize("lanes", [1, 8, 9])
+def test_an_extreme_has_the_bits_of_its_first_member(target, reduce, lanes):
+    """With or without a sort."""
+    rng = np.random.default_rng(lanes)
+    zeros = torch.tensor(rng.choice([-0.0, 0.0], (900, lanes)), dtype=torch.float32, device=target.device)
+    index = torch.arange(900, device=target.device).remainder(30)[:, None].expand(-1, lanes)
+    assert_same_bits(millpond.scatter_reduce(zeros[-30:], 0, index, zeros, reduce, include_self=False), zeros[:30])
+
+
 @pytest.mark.parametrize("depth", [33, 700, 300_001])
 def test_long_rows_of_an_edge(target, depth):
     rng = np.random.default_rng(depth)

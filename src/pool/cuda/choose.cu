@@ -41,7 +41,10 @@ bool suits_splitting(const Problem& problem) {
   const Long threads = problem.outputs() / (input_is_packed(problem) ? 8 : 4);
   const bool is_idle = threads < lesser(tuning.busy_threads_per_tap * taps, tuning.busy_threads);
   const bool reads_far_apart = is_planar(problem) && p.x.length >= tuning.least_planar_stride_to_split * p.x.outputs;
-  return taps >= tuning.least_taps_to_always_split ||
+  // Each thread would then come back to a cache line of its own, and all of those do not fit in L1.
+  const Long run_bytes = lesser(p.x.taps, p.x.length / p.x.outputs + 1) * static_cast<Long>(size_of(problem.dtype));
+  const bool thrashes = is_planar(problem) && run_bytes >= tuning.least_bytes_of_a_run_to_split;
+  return taps >= tuning.least_taps_to_always_split || thrashes ||
          (taps >= tuning.least_taps_to_split && (is_idle || reads_far_apart));
 }
 

@@ -18,6 +18,7 @@ struct Tuning {
   double busy_threads = 32 << 10;            // Doubled 4 at 1.12.
   // Low enough for PSPNet's bins, which the sweep lacks.
   double least_planar_stride_to_split = 9;  // Halved 8 at 1.50, doubled 4 at 0.68.
+  double least_bytes_of_a_run_to_split = 62;
 
   double most_shrinkage_for_columns = 2.25;          // Halved 18 at 1.06, doubled 14 at 1.16.
   double least_shrinkage_for_staged_columns = 0.51;  // Halved none, doubled none.

@@ -115,12 +115,15 @@ MP_FN void max_pool_forward(In input, In samples, Out output, Places places, Ind
 
 // Adds one window's gradient in the channels where its record, a place or an index, is `own`.
 template <class T, class In, class Records, class Position, class P, int kChannels, class Int>
-MP_FN Array<Wide<T>, kChannels> add_if_chosen(Array<Wide<T>, kChannels> sums, In gradient, Records record, Position own,
-                                              P p, ChannelRun<kChannels, Int> run) {
+MP_FN Array<Wide<T>, kChannels> add_if_chosen(Array<Wide<T>, kChannels> sums, In grad_output, Records records,
+                                              Position own, P p, ChannelRun<kChannels, Int> run, FiveOf<Int> window) {
+  const Int record = offset_of(window, p->positions), output = offset_of(window, p->output);
   MP_UNROLL
   for (int c = 0; c < kChannels; ++c) {
-    const T value = gradient[channel_offset(p, run, c, p->output)];
-    if (record[channel_offset(p, run, c, p->positions)] == own) sums.at[c] += widen(value);
+    const Position winner = records[record + channel_offset(p, run, c, p->positions)];
+    // Widened before the choice, or the compiler makes this load wait for the winner.
+    const Wide<T> gradient = widen(T(grad_output[output + channel_offset(p, run, c, p->output)]));
+    sums.at[c] += winner == own ? gradient : Wide<T>(0);
   }
   return sums;
 }
@@ -138,16 +141,14 @@ MP_FN Array<Wide<T>, kChannels> sum_chosen_gradients(In grad_output, Places plac
       const Int tap_y = counts_places ? tap_in<Int>(p->placement, p->y, y, run.at.y) : 0;
       if ((tap_z | tap_y) < 0) continue;
       MP_FOR_SHARE(Int, x, near.x, share.along[kAlongX]) {
-        const FiveOf<Int> output = {run.at.n, run.at.c, z, y, x};
-        const In gradient = grad_output + offset_of(output, p->output);
-        const Int record = offset_of(output, p->positions);
+        const FiveOf<Int> window = {run.at.n, run.at.c, z, y, x};
         if (!counts_places) {
-          sums = add_if_chosen<T>(sums, gradient, indices + record, Long(flat_index(p, run.at)), p, run);
+          sums = add_if_chosen<T>(sums, grad_output, indices, Long(flat_index(p, run.at)), p, run, window);
           continue;
         }
         const Int tap_x = tap_in<Int>(p->placement, p->x, x, run.at.x);
         const auto place = static_cast<int>((tap_z * p->y.taps + tap_y) * p->x.taps + tap_x);
-        if (tap_x >= 0) sums = add_if_chosen<T>(sums, gradient, places + record, place, p, run);
+        if (tap_x >= 0) sums = add_if_chosen<T>(sums, grad_output, places, place, p, run, window);
       }
     }
   }

@@ -55,18 +55,36 @@ MP_FN void write_run(Out result, P p, FiveOf<Int> strides, ChannelRun<kChannels,
   }
 }
 
-// Calls `function<T, kChannels>(buffers..., sharing, member, p, result)` with the problem's Indexing.
-#define MP_WITH_INDEXING(function, ...)                                                                \
-  const Member me = member_of(&given->sharing, id);                                                    \
-  const ParamsOf<int> small = narrowed(&given->params);                                                \
-  if (Scalar<T>::kIsFloat && given->params.indexing == kIntRuns) {                                     \
-    function<T, Scalar<T>::kIsFloat ? int(kRunChannels) : 1>(__VA_ARGS__, &given->sharing, me, &small, \
-                                                             int(me.result));                          \
-  } else if (Scalar<T>::kIsFloat && given->params.indexing == kInt) {                                  \
-    function<T, 1>(__VA_ARGS__, &given->sharing, me, &small, int(me.result));                          \
-  } else {                                                                                             \
-    function<T, 1>(__VA_ARGS__, &given->sharing, me, &given->params, me.result);                       \
+// Most layers have short, undilated sliding windows. With that as constants, the compiler drops half of a thread's
+// work.
+template <class Given>
+MP_FN bool is_plain(Given given) {
+  const auto p = &given->params;
+  return p->indexing == kIntRuns && given->sharing.team_bits == 0 && p->placement == kSliding &&
+         (p->z.dilation | p->y.dilation | p->x.dilation) == 1;
+}
+
+MP_FN ParamsOf<int> as_plain(ParamsOf<int> p) {
+  p.placement = kSliding;
+  p.z.dilation = p.y.dilation = p.x.dilation = 1;
+  return p;
+}
+
+#define MP_AS_MEMBER(function, kChannels, Int, sharing, p, ...)                                                    \
+  {                                                                                                                \
+    const Member me = member_of(sharing, id);                                                                      \
+    return function < T, Scalar<T>::kIsFloat ? int(kChannels) : 1 > (__VA_ARGS__, sharing, me, p, Int(me.result)); \
   }
+
+// Calls `function<T, kChannels>(buffers..., sharing, member, p, result)` with the problem's Indexing.
+#define MP_WITH_INDEXING(function, ...)                                                                              \
+  const ParamsOf<int> small = narrowed(&given->params), plain = as_plain(small);                                     \
+  const Sharing alone = {given->sharing.results, 0, {0, 0, 0}, 0, 0, 0, 0};                                          \
+  const int indexing = Scalar<T>::kIsFloat ? given->params.indexing : int(kLong);                                    \
+  if (Scalar<T>::kIsFloat && is_plain(given)) MP_AS_MEMBER(function, kRunChannels, int, &alone, &plain, __VA_ARGS__) \
+  if (indexing == kIntRuns) MP_AS_MEMBER(function, kRunChannels, int, &given->sharing, &small, __VA_ARGS__)          \
+  if (indexing == kInt) MP_AS_MEMBER(function, 1, int, &given->sharing, &small, __VA_ARGS__)                         \
+  MP_AS_MEMBER(function, 1, Long, &given->sharing, &given->params, __VA_ARGS__)
 
 }  // namespace pool
 }  // namespace millpond

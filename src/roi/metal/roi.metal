@@ -74,8 +74,14 @@ kernel void run_roi_gather_any(MP_FORWARD_BUFFERS, MP_LAUNCH(WithSharing<roi::Pa
 
 // For: floats
 template <class T>
-kernel void run_roi_backward_tabled(MP_BACKWARD_BUFFERS, MP_LAUNCH(WithSharing<roi::Params>)) {
-  MP_RUN_BACKWARD(roi::roi_backward_tabled, roi::TileTables<float>);
+kernel void run_roi_backward_means(MP_BACKWARD_BUFFERS, MP_LAUNCH(WithSharing<roi::Params>)) {
+  MP_RUN_BACKWARD(roi::roi_backward_means, roi::TileTables<float>);
+}
+
+// For: floats
+template <class T>
+kernel void run_roi_backward_maxima(MP_BACKWARD_BUFFERS, MP_LAUNCH(WithSharing<roi::Params>)) {
+  MP_RUN_BACKWARD(roi::roi_backward_maxima, roi::TileTables<float>);
 }
 
 // For: floats

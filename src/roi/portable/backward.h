@@ -11,6 +11,11 @@
 namespace millpond {
 namespace roi {
 
+enum { kLongestRun = 16 };
+
+template <class Real>
+using RunSums = Array<Real, kLongestRun>;
+
 // In max mode each channel has a sample of its own, so there is no geometry to share.
 template <class P>
 MP_FN int run_length(P p) {
@@ -112,8 +117,7 @@ MP_FN RunSums<Wide<T>> add_box(RunSums<Wide<T>> sums, In grad_output, Winners wi
 template <class Real, class P>
 MP_FN bool reaches(P p, Box<Real> box, Run run) {
   if (!is_position_sensitive(p->method)) return meets(box.rows, run.y, 1) && meets(box.columns, run.x, 1);
-  const BinRanges bin = sensitive_bin_of(p, run);
-  return may_reach(box.y, bin.y.begin, run.y, 1) && may_reach(box.x, bin.x.begin, run.x, 1);
+  return sensitive_bin_may_reach(p, box.y, box.x, run, {run.y, run.x}, 1);
 }
 
 // A share of boxes is one stretch of them, so that it reads only its own words of the masks.
@@ -130,10 +134,12 @@ MP_FN RunSums<Wide<T>> sum_boxes(In grad_output, Winners winners, Boxes boxes, N
   const Long key = image_key(p, run.level, run.image);
   const Range<unsigned> own = stretch_of_boxes(starts[key], starts[key + 1], share.along[kAlongBoxes]);
   RunSums<Wide<T>> sums = {};
-  for (NearBoxes near = near_boxes_from(tile_masks, own.begin, own.end); near.at < near.end;
-       near = next_near_box(tile_masks, near)) {
-    const Box<Wide<T>> box = boxes[order[near.at]];
-    if (reaches(p, box, run)) sums = add_box<T>(sums, grad_output, winners, p, box, order[near.at], run, share);
+  for (unsigned at = own.begin; at < own.end; ++at) {
+    const unsigned rest = tile_masks[at / kMaskBits] >> at % kMaskBits;
+    at = rest == 0 ? at | (kMaskBits - 1) : at + trailing_zeros(rest);
+    if (rest == 0 || at >= own.end) continue;
+    const Box<Wide<T>> box = boxes[order[at]];
+    if (reaches(p, box, run)) sums = add_box<T>(sums, grad_output, winners, p, box, order[at], run, share);
   }
   return sums;
 }

@@ -28,11 +28,13 @@ MP_FN Array<Winner<Wide<T>>, kChannels> pool_bin(ChannelPlanes<kChannels, In> pl
                   samples_per_bin(box) * static_cast<Wide<T>>(greater(box.z.samples, 1)));
 }
 
-enum { kForwardRun = 8 };
+// Samples need more registers than whole pixels do.
+enum { kRunOfSamples = 8, kRunOfPixels = 16 };
 
 template <class P>
 MP_FN int forward_run_length(P p) {
-  return p->channels >= kForwardRun ? kForwardRun : 1;
+  const int longest = gathering_of(p) == kWholePixels ? int(kRunOfPixels) : int(kRunOfSamples);
+  return p->channels >= longest ? longest : 1;
 }
 
 struct BinRun {
@@ -40,15 +42,27 @@ struct BinRun {
   int bin;
 };
 
-// Neighbouring threads read neighbouring elements: of the next bin, or if channels are adjacent, of the next run.
-template <int kChannels, class P>
+// The output's bins are adjacent in memory. If the map's channels are too, a few neighbouring threads take one bin of
+// neighbouring runs, so that both the loads and the stores fill their cache lines fairly well.
+template <class P>
+MP_FN int run_bits_side_by_side(P p) {
+  return p->maps[0].c == 1 && p->channels >= 4 * kRunOfPixels && !is_position_sensitive(p->method) ? 2 : 0;
+}
+
+// The channels of the runs that are side by side are a block.
+template <class P>
+MP_FN Long channel_blocks(P p) {
+  const Long block = forward_run_length(p) << run_bits_side_by_side(p);
+  return divide(p->channels + block - 1, block).quotient;
+}
+
+template <class P>
 MP_FN BinRun bin_run_at(P p, Long number) {
-  const Long runs = ceil_div<Long>(p->channels, kChannels);
-  const bool runs_are_inner = p->maps[0].c == 1 && !is_position_sensitive(p->method);
-  const Division<Long> inner = divide(number, runs_are_inner ? runs : bins_per_box(p));
-  const Division<Long> outer = divide(inner.quotient, runs_are_inner ? bins_per_box(p) : runs);
-  return {outer.quotient, (runs_are_inner ? inner.remainder : outer.remainder) * kChannels,
-          static_cast<int>(runs_are_inner ? outer.remainder : inner.remainder)};
+  const int bits = run_bits_side_by_side(p);
+  const Division<Long> of_bins = divide(number >> bits, bins_per_box(p));
+  const Division<Long> of_blocks = divide(of_bins.quotient, channel_blocks(p));
+  const Long run = of_blocks.remainder << bits | (number & ((1 << bits) - 1));
+  return {of_blocks.quotient, run * forward_run_length(p), static_cast<int>(of_bins.remainder)};
 }
 
 template <class T, Gathering kGathering, int kChannels, class Maps, class Boxes, class Out, class Winners, class Parts,
@@ -56,7 +70,7 @@ template <class T, Gathering kGathering, int kChannels, class Maps, class Boxes,
 MP_FN void write_bins(Maps maps, Boxes boxes, Out output, Winners winners, Parts parts, Shared shared, S sharing, P p,
                       Long id) {
   const Member me = member_of(sharing, id);
-  const BinRun own = bin_run_at<kChannels>(p, me.result);
+  const BinRun own = bin_run_at(p, me.result);
   const Long first_channel = whole_run_from(p, own.channel, kChannels);
   const Bin bin = bin_numbered(p, own.bin);
   const Box<Wide<T>> box = boxes[own.box];
@@ -78,19 +92,19 @@ MP_FN void write_bins(Maps maps, Boxes boxes, Out output, Winners winners, Parts
   }
 }
 
-#define MP_ROI_FORWARD(name, kGathering)                                                                         \
-  template <class T, class Maps, class Boxes, class Out, class Winners, class Parts, class Shared, class Given>  \
-  MP_FN void name(Maps maps, Boxes boxes, Out output, Winners winners, Parts parts, Shared shared, Given given,  \
-                  Long id) {                                                                                     \
-    const auto p = &given->params;                                                                               \
-    if (forward_run_length(p) == 1)                                                                              \
-      return write_bins<T, kGathering, 1>(maps, boxes, output, winners, parts, shared, &given->sharing, p, id);  \
-    write_bins<T, kGathering, kForwardRun>(maps, boxes, output, winners, parts, shared, &given->sharing, p, id); \
+#define MP_ROI_FORWARD(name, kGathering, kRun)                                                                  \
+  template <class T, class Maps, class Boxes, class Out, class Winners, class Parts, class Shared, class Given> \
+  MP_FN void name(Maps maps, Boxes boxes, Out output, Winners winners, Parts parts, Shared shared, Given given, \
+                  Long id) {                                                                                    \
+    const auto p = &given->params;                                                                              \
+    if (forward_run_length(p) == 1)                                                                             \
+      return write_bins<T, kGathering, 1>(maps, boxes, output, winners, parts, shared, &given->sharing, p, id); \
+    write_bins<T, kGathering, kRun>(maps, boxes, output, winners, parts, shared, &given->sharing, p, id);       \
   }
 
-MP_ROI_FORWARD(roi_gather_upright, kUprightSamples)
-MP_ROI_FORWARD(roi_gather_pixels, kWholePixels)
-MP_ROI_FORWARD(roi_gather_any, kAnySamples)
+MP_ROI_FORWARD(roi_gather_upright, kUprightSamples, kRunOfSamples)
+MP_ROI_FORWARD(roi_gather_pixels, kWholePixels, kRunOfPixels)
+MP_ROI_FORWARD(roi_gather_any, kAnySamples, kRunOfSamples)
 
 }  // namespace roi
 }  // namespace millpond

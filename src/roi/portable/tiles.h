@@ -9,7 +9,7 @@
 namespace millpond {
 namespace roi {
 
-enum { kMaskTile = 8, kTilePixels = kMaskTile * kMaskTile, kMaskBits = 32, kLongestRun = 16 };
+enum { kMaskTile = 8, kTilePixels = kMaskTile * kMaskTile, kMaskBits = 32 };
 
 MP_FN Long mask_tiles_across(Map map) { return ceil_div<Long>(map.width, kMaskTile); }
 MP_FN Long mask_tiles(Map map) { return ceil_div<Long>(map.height, kMaskTile) * mask_tiles_across(map); }
@@ -70,28 +70,6 @@ MP_FN void roi_mask_tiles(Boxes boxes, Order order, Out masks, P p, Long id) {
   masks[id] = mask;
 }
 
-// Walks the sorted positions of the boxes near a tile.
-struct NearBoxes {
-  unsigned at, end;  // There are no more if `at` is not before `end`.
-  unsigned rest;     // The bits of its word of the mask from `at` on.
-};
-
-template <class Masks>
-MP_FN NearBoxes near_boxes_from(Masks tile_masks, unsigned at, unsigned end) {
-  for (; at < end; at = (at | (kMaskBits - 1)) + 1) {
-    const unsigned rest = tile_masks[at / kMaskBits] >> at % kMaskBits;
-    if (rest != 0) return {at + trailing_zeros(rest), end, rest >> trailing_zeros(rest)};
-  }
-  return {end, end, 0};
-}
-
-template <class Masks>
-MP_FN NearBoxes next_near_box(Masks tile_masks, NearBoxes near) {
-  if (near.rest == 1) return near_boxes_from(tile_masks, (near.at | (kMaskBits - 1)) + 1, near.end);
-  const int step = trailing_zeros(near.rest - 1);
-  return {near.at + step, near.end, near.rest >> step};
-}
-
 // A position-sensitive operator has a map for each bin, their channels interleaved.
 template <class P>
 MP_FN Long maps_per_image(P p) {
@@ -104,9 +82,6 @@ struct Run {
   int channels, sensitive_bin;
   int level, z, y, x;
 };
-
-template <class Real>
-using RunSums = Array<Real, kLongestRun>;
 
 template <class P>
 MP_FN Long runs_per_pixel(P p, int length) {
@@ -156,20 +131,27 @@ MP_FN BinRanges sensitive_bin_of(P p, Run run) {
   return {{0, 1}, {bin.quotient, bin.quotient + 1}, {bin.remainder, bin.remainder + 1}};
 }
 
+// Whether the bin that reads a run's map may reach a square of pixels.
+template <class Real, class P>
+MP_FN bool sensitive_bin_may_reach(P p, BoxAxis<Real> rows, BoxAxis<Real> columns, Run run, Corner corner, int side) {
+  const BinRanges bin = sensitive_bin_of(p, run);
+  return may_reach(rows, bin.y.begin, corner.y, side) && may_reach(columns, bin.x.begin, corner.x, side);
+}
+
 template <class P>
 MP_FN bool is_on_map(P p, Run run) {
   return run.y < p->maps[run.level].height && run.x < p->maps[run.level].width;
 }
 
 // Writes the sums in `owned`, which count from the run's first channel.
-template <class T, class Maps, class P>
-MP_FN void write_run(Maps grad_maps, P p, Run run, Range<int> owned, RunSums<Wide<T>> sums) {
+template <class T, class Maps, class P, int kChannels>
+MP_FN void write_run(Maps grad_maps, P p, Run run, Range<int> owned, Array<Wide<T>, kChannels> sums) {
   const Map map = p->maps[run.level];
   const Long step = maps_per_image(p) * map.c;
   const auto first = map_of(grad_maps, run.level) + run.image * map.n + run.channel * step + run.sensitive_bin * map.c +
                      run.z * map.z + run.y * map.y + run.x * map.x;
   MP_UNROLL
-  for (int c = 0; c < kLongestRun; ++c) {
+  for (int c = 0; c < kChannels; ++c) {
     if (c >= owned.begin && c < owned.end) first[c * step] = narrow<T>(sums.at[c]);
   }
 }

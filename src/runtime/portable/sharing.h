@@ -117,6 +117,7 @@ MP_FN Partial meet_once(Partial own, Parts parts, Shared shared, S sharing, Memb
   const int team = 1 << sharing->team_bits;
   if (sharing->merges_parts != 0) {
     own = parts[me.place_in_team];
+    MP_NO_UNROLL
     for (int part = me.place_in_team + team; part < 1 << sharing->part_bits; part += team) {
       const Partial next = parts[part];
       own = merged(own, next);

@@ -10,7 +10,7 @@
 
 namespace millpond {
 
-enum { kMostDigitBits = 9, kMostDigits = 1 << kMostDigitBits };
+enum { kMostDigitBits = 9, kMostDigits = 1 << kMostDigitBits, kKeysInFlight = 16 };
 
 // Counts are under 2^31, so a position plus a round does not wrap.
 struct SortPass {
@@ -23,8 +23,14 @@ template <class T, class In, class Out, class P>
 MP_FN void sort_rank_pairs(In keys, In numbers, Out sorted_keys, Out sorted_numbers, P p, Long id) {
   const unsigned key = keys[id];
   unsigned before = 0;
-  for (unsigned other = 0; other < p->count; ++other)
-    before += keys[other] < key + (other < unsigned(id) ? 1u : 0u) ? 1u : 0u;
+  for (unsigned first = 0; first < p->count; first += kKeysInFlight) {
+    MP_UNROLL
+    for (unsigned n = 0; n < kKeysInFlight; ++n) {
+      const unsigned other = first + n;
+      const unsigned other_key = keys[lesser<unsigned>(other, p->count - 1)];
+      before += unsigned(other < p->count) & unsigned(other_key < key + unsigned(other < unsigned(id)));
+    }
+  }
   sorted_keys[before] = key;
   sorted_numbers[before] = numbers[id];
 }
@@ -103,14 +109,10 @@ MP_FN void sort_place_pairs(In keys, In numbers, In counts, Out placed_keys, Out
   const int own_word = place / kMarkBits;
   const unsigned own_bit = 1u << place % kMarkBits;
   const Range<unsigned> own = stretch_of_group(p, id);
-  unsigned next_key = keys[lesser(own.begin + place, own.end - 1)];
-  unsigned next_number = numbers[lesser(own.begin + place, own.end - 1)];
   for (unsigned first = own.begin; first < own.end; first += kGroupThreads) {
     const bool has_pair = first + place < own.end;
-    const unsigned key = next_key, number = next_number;
-    // The next round's pair is on its way while this one is placed.
-    next_key = keys[lesser(first + kGroupThreads + place, own.end - 1)];
-    next_number = numbers[lesser(first + kGroupThreads + place, own.end - 1)];
+    const unsigned key = keys[has_pair ? first + place : first];
+    const unsigned number = numbers[has_pair ? first + place : first];
     const int digit = digit_of(p, key);
     if (has_pair) add_in_group(&shared->marks[own_word][digit], own_bit);
     MP_BARRIER();  // All have marked.

@@ -2,7 +2,7 @@
 #ifndef MILLPOND_SCATTER_PORTABLE_BACKWARD_H
 #define MILLPOND_SCATTER_PORTABLE_BACKWARD_H
 
-#include "scatter/portable/params.h"
+#include "scatter/portable/runs.h"
 
 namespace millpond {
 namespace scatter {
@@ -20,31 +20,53 @@ MP_FN Entry entry_at(Narrow index32, Broad index64, Keys plan, Faults faults, P 
   return {position, Long(key_of(index32, index64, faults, &p->keying, position))};
 }
 
+// All that an element's gradient is made from.
+template <class W>
+struct Sources {
+  W gradient, member;
+  Outcome<W> group;
+};
+
 template <class T, class In, class Tallies, class Factors, class P>
-MP_FN T src_gradient(In grad_out, In src, In out, Tallies tallies, Factors factors, P p, Three at, Three target) {
-  const int reduce = Scalar<T>::kIsFloat ? p->options.reduce : int(kSum);
-  const Wide<T> gradient = widen(T(grad_out[offset_of(target, p->grad_out)]));
-  const Wide<T> member = share_reads_src(reduce) ? widen(T(src[offset_of(at, p->src)])) : Wide<T>(0);
-  const Outcome<Wide<T>> group = read_record<T>(out, tallies, factors, p, target);
-  return narrow<T>(member_share(reduce, p->options, gradient, group, member, at.row));
+MP_FN Sources<Wide<T>> sources_of(int reduce, In grad_out, In src, In out, Tallies tallies, Factors factors, P p,
+                                  Three at, Long slot) {
+  const Three target = {at.outer, slot, at.inner};
+  return {widen(T(grad_out[offset_of(target, p->grad_out)])),
+          share_reads_src(reduce) ? widen(T(src[offset_of(at, p->src)])) : Wide<T>(0),
+          read_record<T>(reduce, out, tallies, factors, p, target)};
 }
 
-// A thread writes up to 8 lanes of an entry, but leaves at least 16 threads side by side.
-template <class P>
-MP_FN Long gradient_gap(P p) {
-  return greater(ceil_div<Long>(p->inner, 8), lesser<Long>(p->inner, 16));
+template <class T, class P>
+MP_FN T src_gradient(int reduce, P p, Sources<Wide<T>> sources, Long entry) {
+  return narrow<T>(member_share(reduce, p->options, sources.gradient, sources.group, sources.member, entry));
+}
+
+template <class T, int kLanes, bool kAdds, class In, class Narrow, class Broad, class Keys, class Factors, class Out,
+          class Faults, class P>
+MP_FN void write_src_gradients(In grad_out, In src, In out, Narrow index32, Broad index64, Keys plan, Keys tallies,
+                               Factors factors, Out grad_src, Faults faults, P p, Long id) {
+  const int reduce = kAdds || !Scalar<T>::kIsFloat ? int(kSum) : p->options.reduce;
+  Three first = run_at<T>(p, p->entries, id);
+  const Entry entry = entry_at(index32, index64, plan, faults, p, first.row);
+  first.row = entry.number;
+  Sources<Wide<T>> sources[kLanes] = {};
+  if (entry.slot < p->slots) {
+    MP_UNROLL
+    for (int n = 0; n < kLanes; ++n)
+      sources[n] =
+          sources_of<T>(reduce, grad_out, src, out, tallies, factors, p, lane_of_run<T>(p, first, n), entry.slot);
+  }
+  MP_UNROLL
+  for (int n = 0; n < kLanes; ++n) {
+    grad_src[offset_of(lane_of_run<T>(p, first, n), p->result)] =
+        entry.slot < p->slots ? src_gradient<T>(reduce, p, sources[n], entry.number) : narrow<T>(0);
+  }
 }
 
 template <class T, class In, class Narrow, class Broad, class Keys, class Factors, class Out, class Faults, class P>
 MP_FN void scatter_src_gradient(In grad_out, In src, In out, Narrow index32, Broad index64, Keys plan, Keys tallies,
                                 Factors factors, Out grad_src, Faults faults, P p, Long id) {
-  Three at = run_at(p->entries, gradient_gap(p), id);
-  const Entry entry = entry_at(index32, index64, plan, faults, p, at.row);
-  for (at.row = entry.number; at.inner < p->inner; at.inner += gradient_gap(p)) {
-    const Three target = {at.outer, entry.slot, at.inner};
-    grad_src[offset_of(at, p->result)] =
-        entry.slot < p->slots ? src_gradient<T>(grad_out, src, out, tallies, factors, p, at, target) : narrow<T>(0);
-  }
+  MP_WITH_RUNS(write_src_gradients, grad_out, src, out, index32, index64, plan, tallies, factors, grad_src, faults)
 }
 
 template <class T, class In, class Tallies, class Factors, class Out, class P>
@@ -55,7 +77,7 @@ MP_FN void scatter_self_gradient(In grad_out, In self, In out, Tallies tallies, 
   const Wide<T> old = reads_self ? widen(T(self[offset_of(at, p->self)])) : Wide<T>(0);
   const Wide<T> gradient = widen(T(grad_out[offset_of(at, p->grad_out)]));
   grad_self[offset_of(at, p->result)] =
-      narrow<T>(self_share(p->options, gradient, read_record<T>(out, tallies, factors, p, at), old));
+      narrow<T>(self_share(p->options, gradient, read_record<T>(p->options.reduce, out, tallies, factors, p, at), old));
 }
 
 }  // namespace scatter

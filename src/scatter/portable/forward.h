@@ -7,7 +7,7 @@
 #define MILLPOND_SCATTER_PORTABLE_FORWARD_H
 
 #include "runtime/portable/search.h"
-#include "scatter/portable/params.h"
+#include "scatter/portable/runs.h"
 
 namespace millpond {
 namespace scatter {
@@ -82,26 +82,6 @@ MP_FN Stretch next_stretch(unsigned begin, unsigned end, int levels, int chunk_b
   return {level, begin >> (level * chunk_bits), (end - begin) >> (level * chunk_bits)};
 }
 
-enum { kRunLanes = 4, kLeastLanesForRuns = 32 };
-
-template <class T, class P>
-MP_FN bool reduces_runs(P p) {
-  return Scalar<T>::kIsFloat && p->inner >= kLeastLanesForRuns;
-}
-
-template <class T, class P>
-MP_FN Long reduction_gap(P p) {
-  return reduces_runs<T>(p) ? ceil_div<Long>(p->inner, kRunLanes) : Long(p->inner);
-}
-
-// A short run reads its first lane again in place of those that it lacks, since loads without branches between them are
-// in flight together.
-template <class T, class P>
-MP_FN Three lane_of_run(P p, Three first, int n) {
-  const Long inner = first.inner + n * reduction_gap<T>(p);
-  return {first.outer, first.row, n == 0 || inner < p->inner ? inner : first.inner};
-}
-
 template <class T, int kLanes, class In, class Order, class Chunks, class P>
 MP_FN Array<Partial<Wide<T>>, kLanes> reduce_members(int reduce, In src, Order order, Chunks chunks, P p, Three first,
                                                      Range<Long> members, int levels) {
@@ -114,11 +94,13 @@ MP_FN Array<Partial<Wide<T>>, kLanes> reduce_members(int reduce, In src, Order o
     const Long first_chunk = first_chunk_at(p, stretch.level) + stretch.first;
     for (unsigned item = 0; stretch.level == 0 && item < stretch.count; ++item) {
       const unsigned entry = order[stretch.first + item];
+      T row[kLanes];
       MP_UNROLL
-      for (int n = 0; n < kLanes; ++n) {
-        const T member = rows[entry * p->src.row + lane_of_run<T>(p, first, n).inner * p->src.inner];
-        totals.at[n] = combine(reduce, totals.at[n], partial_of_src(reduce, p->options, widen(member), entry));
-      }
+      for (int n = 0; n < kLanes; ++n)
+        row[n] = rows[entry * p->src.row + lane_of_run<T>(p, first, n).inner * p->src.inner];
+      MP_UNROLL
+      for (int n = 0; n < kLanes; ++n)
+        totals.at[n] = combine(reduce, totals.at[n], partial_of_src(reduce, p->options, widen(row[n]), entry));
     }
     for (unsigned item = 0; stretch.level > 0 && item < stretch.count; ++item) {
       MP_UNROLL
@@ -132,20 +114,9 @@ MP_FN Array<Partial<Wide<T>>, kLanes> reduce_members(int reduce, In src, Order o
   return totals;
 }
 
-// Calls `function<T, kLanes, kAdds>(arguments..., p, id)`. A sum of floats has its reduction as a constant.
-#define MP_WITH_RUNS(function, ...)                                                                              \
-  const bool adds = Scalar<T>::kIsFloat && is_additive(p->options.reduce);                                       \
-  if (reduces_runs<T>(p)) {                                                                                      \
-    if (adds)                                                                                                    \
-      return function < T, Scalar<T>::kIsFloat ? int(kRunLanes) : 1, Scalar<T>::kIsFloat > (__VA_ARGS__, p, id); \
-    return function < T, Scalar<T>::kIsFloat ? int(kRunLanes) : 1, false > (__VA_ARGS__, p, id);                 \
-  }                                                                                                              \
-  if (adds) return function<T, 1, Scalar<T>::kIsFloat>(__VA_ARGS__, p, id);                                      \
-  function<T, 1, false>(__VA_ARGS__, p, id);
-
 template <class T, int kLanes, bool kAdds, class In, class Keys, class Chunks, class P>
 MP_FN void write_chunks(In src, Keys keys, Keys order, Chunks chunks, P p, Long id) {
-  const Three first = run_at(chunks_at(p, p->level), reduction_gap<T>(p), id);
+  const Three first = run_at<T>(p, chunks_at(p, p->level), id);
   const Range<Long> members = chunk_members(keys, p, first.row);
   if (members.begin == members.end) return;
   const int reduce = kAdds ? int(kSum) : p->options.reduce;
@@ -203,7 +174,7 @@ template <class T, int kLanes, bool kAdds, class In, class Keys, class Chunks, c
           class P>
 MP_FN void write_groups(In self, In src, Keys keys, Keys order, Keys starts, Chunks chunks, Out out, Tallies tallies,
                         Factors factors, P p, Long id) {
-  Three first = run_at(owner_count(p), reduction_gap<T>(p), id);
+  Three first = run_at<T>(p, owner_count(p), id);
   const Group group = group_of(keys, starts, p, first.row);
   if (group.slot < 0) return;
   first.row = group.slot;

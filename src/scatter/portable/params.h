@@ -48,17 +48,15 @@ MP_FN Offsets walked_offsets(P p, Long outer) {
   return {0, 0};
 }
 
-// A thread may own a run of lanes, which share its look-ups. They lie `gap` apart along `inner`, so that neighbouring
-// threads touch neighbouring elements. This is the first of them.
-MP_FN Three run_at(Long rows, Long gap, Long id) {
-  const Division<Long> row = divide(id, gap);
+MP_FN Three coordinates_at(Long rows, Long inner, Long id) {
+  const Division<Long> row = divide(id, inner);
   const Division<Long> outer = divide(row.quotient, rows);
   return {outer.quotient, outer.remainder, row.remainder};
 }
 
 template <class P>
 MP_FN Three element_at(P p, Long rows, Long id) {
-  return run_at(rows, p->inner, id);
+  return coordinates_at(rows, p->inner, id);
 }
 
 // A bad value gets the key `slots`, which nothing owns.
@@ -101,8 +99,7 @@ MP_FN void write_record(int reduce, Tallies tallies, Factors factors, P p, Three
 }
 
 template <class T, class In, class Tallies, class Factors, class P>
-MP_FN Outcome<Wide<T>> read_record(In out, Tallies tallies, Factors factors, P p, Three at) {
-  const int reduce = p->options.reduce;
+MP_FN Outcome<Wide<T>> read_record(int reduce, In out, Tallies tallies, Factors factors, P p, Three at) {
   const Long position = record_position(reduce, p, at);
   Outcome<Wide<T>> outcome = {0, p->has_record != 0 ? unsigned(tallies[position]) : 0u, 0, 0};
   if (has_factor(reduce)) outcome.factor = factors[position];

@@ -93,8 +93,10 @@ void spread(const Problem& problem, Entries entries) {
     }
   }
   for_each_vector<1, T>(problem, p, entries, [&](Three at, Three target) MP_INLINED {
-    result[offset_of(at, p.result)] =
-        src_gradient<T>(grad_out, src, out, tallies, static_cast<const W*>(problem.factors), &p, at, target);
+    const int reduce = Scalar<T>::kIsFloat ? p.options.reduce : kSum;
+    const auto* factors = static_cast<const W*>(problem.factors);
+    const auto sources = sources_of<T>(reduce, grad_out, src, out, tallies, factors, &p, at, target.row);
+    result[offset_of(at, p.result)] = src_gradient<T>(reduce, &p, sources, at.row);
   });
 }
 
