@@ -163,7 +163,7 @@ def test_planted_surplus_threads_that_add_again_are_caught():
     adds = replacing(
         "if (c >= owned.begin && c < owned.end) first[",
         "if (c < owned.end && widen(first[c * step]) == widen(first[c * step])) sums.at[c] += widen(first[c * step]);\n"
-        "if (c < owned.end) first[",
+        "if (c >= owned.begin && c < owned.end) first[",
     )
     with unguarded(Simulator(lambda source: adds(wraps(source)))):
         roi_cases.case_roi_align_sample_positions(millpond, "cpu")
@@ -195,41 +195,45 @@ def sort_and_share():
     assert torch.equal(maps.grad, torch.nn.functional.pad(torch.ones(1, 16, 6, 6), (0, 2, 0, 2)))
 
 
-def editing_barrier(number, statement):
+def barriers_in(path):
+    """The source that leads up to each, by a name."""
+    text = path.read_text()
+    starts = [found.start() for found in re.finditer(r"MP_BARRIER\(\);", text)]
+    return {f"{path.stem}_{number}": text[start - 200 : start] for number, start in enumerate(starts)}
+
+
+BARRIERS = {
+    name: lead for path in sorted(FILES[0].parents[2].glob("*/portable/*.h")) for name, lead in barriers_in(path).items()
+}
+
+
+def editing_barrier(name, statement):
     """Puts a statement in the place of one barrier of the source."""
-    places = [(path, found.start()) for path in BARRIER_FILES for found in re.finditer(BARRIER, path.read_text())]
-    path, start = places[number]
-    before = path.read_text()[:start]
-    return replacing(before[-200:] + "MP_BARRIER();", before[-200:] + statement)
+    return replacing(BARRIERS[name] + "MP_BARRIER();", BARRIERS[name] + statement)
 
 
-BARRIER = r"MP_BARRIER\(\);"
-BARRIER_FILES = sorted(FILES[0].parents[2].glob("*/portable/*.h"))
-BARRIERS = range(sum(len(re.findall(BARRIER, path.read_text())) for path in BARRIER_FILES))
-
-
-@pytest.mark.parametrize("number", [0, 2, 9])
-def test_a_planted_missing_barrier_is_caught(number):
+@pytest.mark.parametrize("name", ["sharing_0", "sort_5", "tabled_backward_3"])
+def test_a_planted_missing_barrier_is_caught(name):
     with unguarded(Simulator(sanitizers="")):
         sort_and_share()
-    with unguarded(Simulator(editing_barrier(number, ""), sanitizers="address")), pytest.raises(AssertionError):
+    with unguarded(Simulator(editing_barrier(name, ""), sanitizers="address")), pytest.raises(AssertionError):
         sort_and_share()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", BARRIERS)
-def test_thread_sanitizer_finds_a_race_without_any_one_barrier(number):
+@pytest.mark.parametrize("name", BARRIERS)
+def test_thread_sanitizer_finds_a_race_without_any_one_barrier(name):
     with unguarded(Simulator(sanitizers="thread")):
         sort_and_share()
     with (
-        unguarded(Simulator(editing_barrier(number, ""), sanitizers="thread")),
+        unguarded(Simulator(editing_barrier(name, ""), sanitizers="thread")),
         pytest.raises(AssertionError, match="data race"),
     ):
         sort_and_share()
 
 
 def test_a_planted_barrier_that_only_some_threads_reach_is_caught():
-    edit = editing_barrier(2, "if (me.place_in_team < 2 * stay) MP_BARRIER();")
+    edit = editing_barrier("sharing_0", "if (me.place_in_team < 2 * stay) MP_BARRIER();")
     with unguarded(Simulator(edit, sanitizers="")), pytest.raises(AssertionError, match="only some threads"):
         sort_and_share()
 
