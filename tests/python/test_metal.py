@@ -203,7 +203,9 @@ def barriers_in(path):
 
 
 BARRIERS = {
-    name: lead for path in sorted(FILES[0].parents[2].glob("*/portable/*.h")) for name, lead in barriers_in(path).items()
+    name: lead
+    for path in sorted(FILES[0].parents[2].glob("*/portable/*.h"))
+    for name, lead in barriers_in(path).items()
 }
 
 

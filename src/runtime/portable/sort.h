@@ -10,7 +10,7 @@
 
 namespace millpond {
 
-enum { kMostDigitBits = 9, kMostDigits = 1 << kMostDigitBits, kKeysInFlight = 16 };
+enum { kMostDigitBits = 9, kMostDigits = 1 << kMostDigitBits };
 
 // Counts are under 2^31, so a position plus a round does not wrap.
 struct SortPass {
@@ -23,14 +23,8 @@ template <class T, class In, class Out, class P>
 MP_FN void sort_rank_pairs(In keys, In numbers, Out sorted_keys, Out sorted_numbers, P p, Long id) {
   const unsigned key = keys[id];
   unsigned before = 0;
-  for (unsigned first = 0; first < p->count; first += kKeysInFlight) {
-    MP_UNROLL
-    for (unsigned n = 0; n < kKeysInFlight; ++n) {
-      const unsigned other = first + n;
-      const unsigned other_key = keys[lesser<unsigned>(other, p->count - 1)];
-      before += unsigned(other < p->count) & unsigned(other_key < key + unsigned(other < unsigned(id)));
-    }
-  }
+  for (unsigned other = 0; other < p->count; ++other)
+    before += keys[other] < key + (other < unsigned(id) ? 1u : 0u) ? 1u : 0u;
   sorted_keys[before] = key;
   sorted_numbers[before] = numbers[id];
 }

@@ -103,8 +103,6 @@ void run_sorted(const Context& context, const Problem& given) {
           .run(context, isa_for_rows(problem), job, p.outer * chunks);
     }
     p.level = 0;
-    // One long copy is faster than one for each short gap between the groups.
-    if (p.slots >= 2 * p.entries && row_cell_bytes(problem) <= 256) copy_self(context, problem), p.in_place = 1;
     run_groups(context, problem, job);
   });
 }

@@ -72,18 +72,139 @@ struct ProductCell {
   }
 };
 
-// Converts a piece of a dense column in vectors, which leaves the loop that waits for memory only its additions.
-template <class T, class Term>
-MP_FN void make_terms(const T* members, Wide<T> scale, Term (&terms)[kKeyPiece]) {
-  constexpr int N = kLanes<Term>;
-  for (int at = 0; at < kKeyPiece; at += N) store_bits(terms + at, convert<Term, N>(load<N>(members + at) * scale));
+// A block of entries: their keys, their members, and the cells that those are for.
+template <class T, class Cell>
+struct Block {
+  const unsigned* keys;
+  Long count, lanes;
+  const T* members;
+  Cell* cells;
+  Three src, table;  // Strides.
+};
+
+// Of equal keys: a cell that stays in a register then repays a mispredicted end.
+template <class Key>
+MP_FN bool has_long_runs(const Key* keys, Long count) {
+  constexpr int kLongRun = 12, kSampled = 64;
+  const Long sampled = lesser<Long>(count - 1, kSampled);
+  int changes = 0;
+  for (Long at = 0; at < sampled; ++at) changes += int{keys[at + 1] != keys[at]};
+  return changes * kLongRun < sampled;
 }
 
-// Calls `add(cell, term)` for each member of the task, times `scale`.
-template <class T, class Term, class Cell, class Add>
+// `add(cell, member)` takes a pointer to the member.
+template <class T, class Cell, class Add>
+MP_FN void add_runs(const Block<T, Cell>& block, Add add) {
+  const unsigned* end = block.keys + block.count;
+  for (Long lane = 0; lane < block.lanes; ++lane) {
+    const T* member = block.members + lane * block.src.inner;
+    for (const unsigned* key = block.keys; key < end;) {
+      const unsigned slot = *key;
+      Cell& home = block.cells[slot * block.table.row + lane * block.table.inner];
+      Cell cell = home;
+      for (; key < end && *key == slot; ++key, member += block.src.row) add(cell, member);
+      home = cell;
+    }
+  }
+}
+
+template <class T, class Cell, class Add>
+MP_FN void add_rows(const Block<T, Cell>& block, Long first, Long count, Add add) {
+  const unsigned* key = block.keys + first;
+  const T* member = block.members + first * block.src.row;
+  const auto locate = [&]() MP_INLINED { return block.cells + *key++ * block.table.row; };
+  if (block.lanes == 1)
+    return update_in_batches(count, locate,
+                             [&](Cell* cell) MP_INLINED { add(*cell, member), member += block.src.row; });
+  for (; count > 0; --count, member += block.src.row) {
+    Cell* row = locate();
+    for (Long lane = 0; lane < block.lanes; ++lane) {
+      add(row[lane * block.table.inner], member + lane * block.src.inner);
+      asm("");  // Rows are too short for vectors, which would only slow the build.
+    }
+  }
+}
+
+// Out of line, as add_column is, so that its loops have all the registers.
+template <class T, class Cell, class Add>
+__attribute__((noinline)) void add_block(const Problem& problem, Long first_entry, const Block<T, Cell> block,
+                                         bool is_large, Add add) {
+  if (has_long_runs(block.keys, block.count)) return add_runs(block, add);
+  while_fetching_keys(problem, first_entry, block.count, [&](Long done, Long piece) MP_INLINED {
+    prefetch_after<kKeyPiece>(block.members + done * block.src.row);
+    for (Long at = done + piece; is_large && at < lesser(done + piece + kKeyPiece, block.count); ++at)
+      __builtin_prefetch(block.cells + block.keys[at] * block.table.row);
+    add_rows(block, done, piece, add);
+  });
+}
+
+inline constexpr Long kDenseBlock = 2048, kLeastDenseRow = 64;
+
+// A dense column needs no keys: its index counts its cells. Returns how many entries it took, which is fewer than
+// `count` before a value that is out of range.
+template <bool kIsLarge, class T, class Cell, class Add>
+__attribute__((noinline)) Long add_column(const Long* index, const T* members, Long count, Cell* cells,
+                                          unsigned long limit, Add add) {
+  constexpr int kBatch = 8, kEntriesAhead = 48;
+  Long done = 0;
+  for (; done + kBatch <= count; done += kBatch) {
+    prefetch_after<kBatch>(index + done), prefetch_after<1>(members + done);
+    unsigned long slots[kBatch];  // All are found first, as in update_in_batches.
+#pragma GCC unroll 8
+    for (int n = 0; n < kBatch; ++n) {
+      if ((slots[n] = index[done + n]) >= limit) return done;
+      if (kIsLarge)
+        __builtin_prefetch(cells +
+                           lesser<unsigned long>(index[lesser(done + kEntriesAhead, count - kBatch) + n], limit));
+    }
+#pragma GCC unroll 8
+    for (int n = 0; n < kBatch; ++n) add(cells[slots[n]], members + done + n);
+  }
+  for (; done < count && static_cast<unsigned long>(index[done]) < limit; ++done)
+    add(cells[index[done]], members + done);
+  return done;
+}
+
+// Takes as many as it can of the entries that share a row of the index with the first, and returns their number.
+template <class T, class Cell, class Add>
+MP_FN Long add_dense_entries(const Problem& problem, Range<Long> entries, const T* members, Cell* cells, bool is_large,
+                             Add add) {
+  const Keying& keying = problem.params.keying;
+  const Long width = keying.walk.shape[keying.walk.rank - 1];
+  const Offsets at = offsets_at(&keying.walk, entries.begin);
+  const Long* index = problem.index64() + at.from;
+  const Long count = lesser(lesser(entries.end - entries.begin, width - entries.begin % width), kDenseBlock);
+  if (count >= kKeyBlock && has_long_runs(index, count)) return 0;
+  const auto add_all = [&](const auto* column) MP_INLINED {
+    return is_large ? add_column<true>(index, column, count, cells + at.to, keying.limit, add)
+                    : add_column<false>(index, column, count, cells + at.to, keying.limit, add);
+  };
+  if constexpr (Scalar<T>::kIsFloat && sizeof(T) == 2) {
+    constexpr int N = kLanes<float>;
+    if (count < N) return 0;
+    float wide[kDenseBlock];
+    for (Long next = 0; next < count; next += N) {
+      const Long first = lesser(next, count - N);
+      store<N>(wide + first, load<N>(members + first));
+    }
+    return add_all(wide);
+  } else {
+    return add_all(members);
+  }
+}
+
+// Whether an int64 index has long dense rows, each of which counts adjacent slots.
+bool counts_slots(const Keying& keying) {
+  const Walk& walk = keying.walk;
+  const Long last = walk.rank - 1;
+  return keying.is_int32 == 0 && keying.slot_step == 1 && last >= 0 && walk.from[last] == 1 && walk.to[last] == 0 &&
+         walk.shape[last] >= kLeastDenseRow;
+}
+
+// Calls `add_term(cell, term)` for each member of the task, times `scale`.
+template <class T, class Term, class Cell, class AddTerm>
 MP_FN void add_members(const PushTableJob& job, Long task, Cell* cells, Three strides, Long copy_stride, Wide<T> scale,
-                       Add add) {
-  constexpr int kLongRun = 12;  // Of equal keys: a cell that stays in a register then repays a mispredicted end.
+                       AddTerm add_term) {
   const Params& p = job.problem->params;
   const auto peel = [&](const Cut& cut) {
     const Long number = task % cut.parts;
@@ -98,46 +219,22 @@ MP_FN void add_members(const PushTableJob& job, Long task, Cell* cells, Three st
   const Three src = p.src;
   const Long inner = p.inner;
   const bool is_large = p.keying.limit * p.keying.slot_step * inner * Long{sizeof(Cell)} > 4 * cpu::kTileBytes;
+  const bool is_dense_column = inner == 1 && src.row == 1 && strides.row == 1 && counts_slots(p.keying);
 
-  const auto term_of = [scale](const T* member) MP_INLINED { return static_cast<Term>(times(load<1>(member), scale)); };
+  const auto add = [=](Cell& cell, const auto* member)
+                       MP_INLINED { add_term(cell, static_cast<Term>(times(load<1>(member), scale))); };
   const auto add_run = [&](Range<Long> entries) MP_INLINED {
     unsigned keys[kKeyBlock];
-    for (Long first = entries.begin; first < entries.end; first += kKeyBlock) {
-      const Long count = lesser(kKeyBlock, entries.end - first);
-      if (!read_keys(*job.problem, job.faults, {first, first + count}, keys)) continue;
-      int changes = 0;
-      for (Long at = 1; at < count; ++at) changes += int{keys[at] != keys[at - 1]};
-      for (Long lane = 0; lane < inner; ++lane) {
-        const T* member = job.problem->input<T>(kSrc) + offset_of({task, first, lane}, src);
-        const unsigned* key = keys;
-        Cell* column = cells + lane * strides.inner;
-        if (changes * kLongRun < count) {
-          while (key < keys + count) {
-            const unsigned slot = *key;
-            Cell cell = column[slot * strides.row];
-            for (; key < keys + count && *key == slot; ++key, member += src.row) add(cell, term_of(member));
-            column[slot * strides.row] = cell;
-          }
-          continue;
-        }
-        while_fetching_keys(*job.problem, first, count, [&](Long done, Long piece) MP_INLINED {
-          prefetch_after<kKeyPiece>(member);
-          for (Long at = done + piece; lane == 0 && is_large && at < lesser(done + piece + kKeyPiece, count); ++at)
-            __builtin_prefetch(column + keys[at] * strides.row);
-          const auto locate = [&]() MP_INLINED { return column + *key++ * strides.row; };
-          if constexpr (Scalar<T>::kIsFloat && !std::is_same_v<T, Term>) {
-            if (src.row == 1 && piece == kKeyPiece) {
-              Term terms[kKeyPiece];
-              make_terms(member, scale, terms);
-              member += kKeyPiece;
-              const Term* term = terms;
-              return update_in_batches(kKeyPiece, locate, [&](Cell* cell) MP_INLINED { add(*cell, *term++); });
-            }
-          }
-          update_in_batches(piece, locate,
-                            [&](Cell* cell) MP_INLINED { add(*cell, term_of(member)), member += src.row; });
-        });
+    for (Long first = entries.begin, count = 0; first < entries.end; first += count) {
+      const T* members = job.problem->input<T>(kSrc) + offset_of({task, first, 0}, src);
+      if constexpr (Scalar<T>::kIsFloat || sizeof(T) == 8) {  // Narrow integers are rare.
+        count =
+            is_dense_column ? add_dense_entries(*job.problem, {first, entries.end}, members, cells, is_large, add) : 0;
+        if (count > 0) continue;
       }
+      count = lesser(kKeyBlock, entries.end - first);
+      if (!read_keys(*job.problem, job.faults, {first, first + count}, keys)) continue;
+      add_block(*job.problem, first, Block<T, Cell>{keys, count, inner, members, cells, src, strides}, is_large, add);
     }
   };
   // Where a task has whole axes, its entries are one run.
