@@ -65,7 +65,9 @@ def _roi_pool(image, rows, columns):
     for (i, ys), (j, xs) in itertools.product(enumerate(rows), enumerate(columns)):
         if len(ys) and len(xs):
             window = image[:, ys.start : ys.stop, xs.start : xs.stop].reshape(len(image), -1)
-            output[:, i, j], best = window.max(1), window.argmax(1)
+            output[:, i, j] = window.max(1)
+            last_nan = window.shape[1] - 1 - np.isnan(window)[:, ::-1].argmax(1)
+            best = np.where(np.isnan(output[:, i, j]), last_nan, window.argmax(1))
             winners[i, j] = (np.arange(len(image)), ys.start + best // len(xs), xs.start + best % len(xs))
 
     def pullback(grad):

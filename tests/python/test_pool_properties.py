@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import (
     FLOATS,
+    INSTRUCTION_SETS,
     INTEGERS,
     LAYOUTS,
     array,
@@ -312,6 +313,20 @@ def test_huge_windows(device, shape, layout):
     assert_close(y.flatten(1), planes.max(2))
     assert_close(indices.flatten(1), planes.argmax(2))
     assert_close(millpond.adaptive_avg_pool2d(x, 1).flatten(1), planes.mean(2))
+
+
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
+@pytest.mark.parametrize("sides", [(1, 1, 400_003), (2, 301, 700), (50, 31, 270)], ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "layout"), [("split_runs", torch.Tensor.contiguous), ("split_pixels", channels_last)]
+)
+def test_a_huge_average_is_summed_in_parts_of_any_axis(target, sides, kernel, layout):
+    rng = np.random.default_rng(sides[0])
+    x = layout(random_values(rng, (2, 3, *sides), pick(rng, target.floats)) + 1)
+    with reaching(kernel, "cpu", "pool", "forward"):
+        y = millpond.adaptive_avg_pool3d(x, (1, 1, 2))
+    halves = array(x)[..., : (sides[2] + 1) // 2], array(x)[..., sides[2] // 2 :]
+    assert_close(y.flatten(2), np.stack([half.mean((2, 3, 4)) for half in halves], 2))
 
 
 @pytest.mark.parametrize(

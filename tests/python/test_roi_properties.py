@@ -94,7 +94,8 @@ def test_matches_the_oracle(target, kernel, method, seeds):
             rng = np.random.default_rng(seed)
             shape, boxes, size, scale, options = draw_problem(rng, method)
             dtype = pick(rng, target.floats)
-            x = random_values(rng, shape, dtype, pick(rng, ["normal", "ties"]) if method == "roi_pool" else "normal")
+            kind = pick(rng, ["normal", "ties", "special"]) if method == "roi_pool" else "normal"
+            x = random_values(rng, shape, dtype, kind)
             x = pick(rng, LAYOUTS)(x.to(target.device)).requires_grad_()
             rows = pick(rng, LAYOUTS)(
                 torch.tensor(boxes, dtype=torch.promote_types(dtype, torch.float32), device=x.device)
@@ -187,6 +188,18 @@ def test_channels_last_bins_share_a_tile(target, method, channels, sides):
     with reaching("gather_channels_staged", "cpu", "roi", "forward"):
         y = getattr(millpond, method)(x, rows, 7)
     assert_close(y, oracle.pool_boxes(method, array(x), boxes, (7, 7), 1)[0], scale=4)
+
+
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
+@pytest.mark.parametrize("kind", ["ties", "special"])
+def test_tall_bins_of_planes_keep_the_order_of_a_scan(target, kind):
+    rng = np.random.default_rng(0)
+    x = random_values(rng, (2, 3, 40, 53), pick(rng, target.floats), kind).requires_grad_()
+    boxes = draw_boxes(rng, 30, 2, x.shape[2:])
+    values, pullback = oracle.pool_boxes("roi_pool", array(x), boxes, (4, 5), 1)
+    y = millpond.roi_pool(x, torch.tensor(boxes, dtype=torch.promote_types(x.dtype, torch.float32)), (4, 5))
+    assert_close(y, values)
+    assert_close(torch.autograd.grad(y, x, torch.ones_like(y))[0], pullback(np.ones(y.shape)))
 
 
 @pytest.mark.parametrize("method", ["roi_align", "ps_roi_align", "ps_roi_pool", "rotated", "3d"])

@@ -166,6 +166,23 @@ def test_a_table_larger_than_the_cache(cuda, reduce, kind, shape, dim):
         assert_close(problem(base, src), problem.expected(base, src)[0], 30)
 
 
+@pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize(("shape", "length"), [((5, 30), 67), ((3, 900), 4103), ((1, 300_000), 160_001)], ids=str)
+def test_dense_columns_are_added_straight_from_their_index(target, reduce, shape, length):
+    rng = np.random.default_rng(length)
+    index = torch.tensor(rng.integers(shape[1], size=(shape[0], length)))
+    index[0, length // 2 : length // 2 + 700] = 3  # A run, which is added another way.
+    problem, dtype = Problem(shape, index.shape, 1, reduce, True, index), pick(rng, target.floats)
+    base, src = (draw_floats(rng, problem, each, dtype, "ties") for each in (shape, index.shape))
+    with reaching("push_table", "cpu", "scatter", "forward"):
+        assert_close(problem(base, src), problem.expected(base, src)[0])
+        for bad in (-1, shape[1]):
+            index[-1, -11] = bad
+            with pytest.raises(IndexError, match=f"index {bad} at position {index.numel() - 11} "):
+                problem(base, src)
+
+
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_many_long_rows_that_are_not_vectors(cuda, reduce):
     rng = np.random.default_rng(0)

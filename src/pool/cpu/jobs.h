@@ -80,9 +80,30 @@ struct SlideTilesJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
+// A huge average is summed in parts, so that even one has work for many threads. A task is then one part, and in a
+// second run, which has `are_summed`, one window again.
+struct WindowParts {
+  Long count = 1;
+  double* sums = nullptr;  // For each output in turn.
+  bool are_summed = false;
+
+  [[nodiscard]] MP_FN Windows narrow_to(Long part, Windows w) const {
+    const bool is_deep = w.z.real.end - w.z.real.begin >= count, is_tall = w.y.real.end - w.y.real.begin >= count;
+    Range<Long>& cut = is_deep ? w.z.real : is_tall ? w.y.real : w.x.real;
+    cut = {cut.begin + (cut.end - cut.begin) * part / count, cut.begin + (cut.end - cut.begin) * (part + 1) / count};
+    return w;
+  }
+  [[nodiscard]] MP_FN double total(Long output) const {
+    double sum = 0;
+    for (Long part = 0; part < count; ++part) sum += sums[output * count + part];
+    return sum;
+  }
+};
+
 // A task is one output.
 struct SplitRunsJob {
   Problem problem;
+  WindowParts parts;
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
@@ -92,6 +113,7 @@ struct SplitRunsJob {
 struct SplitPixelsJob {
   static constexpr Long kMostChannels = 15;
   Problem problem;
+  WindowParts parts;
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;

@@ -16,9 +16,27 @@ bool runs_applies(const Problem& problem) {
   return shortest_run(problem) * wide_bytes(problem.dtype) >= cpu::vector_bytes(cpu::Isa::kBaseline);
 }
 
+// Their number follows the window alone, so that no sum depends on the batch or the machine.
+template <class Job>
+void run_in_parts(const Context& context, cpu::Isa isa, const Problem& problem, Long windows) {
+  constexpr Long kLeastTapsOfAPart = 1 << 16, kMostParts = 16;
+  const Params& p = problem.params;
+  Job job{problem, {}};
+  Long taps = 1;
+  for (const auto member : kAxes) taps *= shortest_window(p.placement, p.*member);
+  if (problem.operation == Operation::kAverage)
+    job.parts.count = clamped<Long>(taps / kLeastTapsOfAPart, 1, kMostParts);
+  carve_workspace(context, [&](Carver& carver) {
+    if (job.parts.count > 1) job.parts.sums = carver.take<double>(problem.outputs() * job.parts.count);
+  });
+  cpu::Workers(rough_cycles(problem)).run(context, isa, job, windows * job.parts.count);
+  job.parts.are_summed = true;
+  if (job.parts.count > 1) cpu::Workers(0).run(context, isa, job, windows);
+}
+
 void run_runs(const Context& context, const Problem& problem) {
   const cpu::Isa isa = cpu::isa_within(shortest_run(problem) * wide_bytes(problem.dtype));
-  cpu::run_job(context, isa, SplitRunsJob{problem}, problem.outputs(), rough_cycles(problem));
+  run_in_parts<SplitRunsJob>(context, isa, problem, problem.outputs());
 }
 
 bool mirrored_applies(const Problem& problem) {
@@ -41,8 +59,7 @@ bool pixels_applies(const Problem& problem) {
 }
 
 void run_pixels(const Context& context, const Problem& problem) {
-  cpu::run_job(context, cpu::best_isa(), SplitPixelsJob{problem}, problem.outputs() / problem.params.channels,
-               rough_cycles(problem));
+  run_in_parts<SplitPixelsJob>(context, cpu::best_isa(), problem, problem.outputs() / problem.params.channels);
 }
 
 Range<Long> whole_windows(Axis<Long> x) {

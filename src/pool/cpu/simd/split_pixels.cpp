@@ -1,5 +1,5 @@
 // Averages of huge windows over a few interleaved channels, as of a whole RGB image.
-// Owner:      a task owns one pixel of the output.
+// Owner:      a task owns one pixel of the output, or a part of its sums.
 // Repeatable: a row goes in periods of one vector for each channel, after which each lane meets its channel again.
 //             Each lane takes its elements in order, and the lanes are added in order.
 // Cost:       each element is read once, in vectors.
@@ -41,11 +41,8 @@ struct Sums {
 };
 
 template <class T>
-void average_pixel(const Problem& problem, Long number) {
+void add_window(const Problem& problem, Five at, const Windows& w, Sums<Wide<T>>& sums) {
   const Params& p = problem.params;
-  Five at = element_at({p.batch, 1, p.z.outputs, p.y.outputs, p.x.outputs}, false, number);
-  const Windows w = windows_at(&p, at);
-  Sums<Wide<T>> sums{p.channels};
   for (Long z = w.z.real.begin; z < w.z.real.end; ++z) {
     for (Long y = w.y.real.begin; y < w.y.real.end; ++y) {
       const T* row =
@@ -54,9 +51,25 @@ void average_pixel(const Problem& problem, Long number) {
     }
   }
   sums.flush();
+}
+
+template <class T>
+void average_pixel(const Problem& problem, const WindowParts& parts, Long task) {
+  const Params& p = problem.params;
+  const Long pixel = parts.are_summed ? task : task / parts.count, part = task % parts.count;
+  Five at = element_at({p.batch, 1, p.z.outputs, p.y.outputs, p.x.outputs}, false, pixel);
+  const Windows w = windows_at(&p, at);
+  Sums<Wide<T>> sums{p.channels};
+  if (!parts.are_summed) add_window<T>(problem, at, parts.count > 1 ? parts.narrow_to(part, w) : w, sums);
   for (; at.c < p.channels; ++at.c) {
+    const Long output = pixel * p.channels + at.c;
+    if (parts.count > 1 && !parts.are_summed) {
+      parts.sums[output * parts.count + part] = sums.totals[at.c];
+      continue;
+    }
+    const double total = parts.are_summed ? parts.total(output) : sums.totals[at.c];
     store<1>(static_cast<T*>(problem.result) + offset_of(at, p.output),
-             static_cast<Wide<T>>(average(sums.totals[at.c], p.divisor, w)));
+             static_cast<Wide<T>>(average(total, p.divisor, w)));
   }
 }
 
@@ -65,7 +78,7 @@ void average_pixel(const Problem& problem, Long number) {
 template <cpu::Isa>
 void SplitPixelsJob::run(Range<Long> tasks, char* /*scratch*/) const {
   with_float(problem.dtype, [&](auto element) {
-    for (Long task = tasks.begin; task < tasks.end; ++task) average_pixel<decltype(element)>(problem, task);
+    for (Long task = tasks.begin; task < tasks.end; ++task) average_pixel<decltype(element)>(problem, parts, task);
   });
 }
 template void SplitPixelsJob::run<kIsa>(Range<Long>, char*) const;

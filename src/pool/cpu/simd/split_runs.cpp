@@ -1,5 +1,6 @@
 // Large windows on planar tensors, with vectors along a window's runs of adjacent elements.
-// Owner:      a task owns one output; or, going backward, the inputs of one window, which no other covers.
+// Owner:      a task owns one output or a part of its sum; or, going backward, the inputs of one window, which no
+//             other covers.
 // Repeatable: each lane takes its elements in order, and then the lanes combine in a fixed tree.
 // Cost:       the input is read once. A maximum is found first, and its position by a second look in the cache.
 #include "pool/cpu/jobs.h"
@@ -192,11 +193,29 @@ void pool_windows(const Problem& problem, Range<Long> tasks) {
   }
 }
 
+template <class T>
+void average_in_parts(const Problem& problem, const WindowParts& parts, Long task) {
+  const Params& p = problem.params;
+  const Five at = element_at(problem.output_shape(), false, parts.are_summed ? task : task / parts.count);
+  const Windows w = windows_at(&p, at);
+  if (parts.are_summed) {
+    store<1>(static_cast<T*>(problem.result) + offset_of(at, p.output),
+             static_cast<Wide<T>>(average(parts.total(task), p.divisor, w)));
+  } else {
+    const Runs<const T> runs(p, static_cast<const T*>(problem.source), at, parts.narrow_to(task % parts.count, w));
+    parts.sums[task] = sum_of(runs);
+  }
+}
+
 }  // namespace
 
 template <cpu::Isa>
 void SplitRunsJob::run(Range<Long> tasks, char* /*scratch*/) const {
-  with_float(problem.dtype, [&](auto element) { pool_windows<decltype(element)>(problem, tasks); });
+  with_float(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (parts.count == 1) return pool_windows<T>(problem, tasks);
+    for (Long task = tasks.begin; task < tasks.end; ++task) average_in_parts<T>(problem, parts, task);
+  });
 }
 template void SplitRunsJob::run<kIsa>(Range<Long>, char*) const;
 

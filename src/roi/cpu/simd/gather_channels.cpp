@@ -114,6 +114,45 @@ void largest_of_bins(const Planes<T> planes, int width, const BoxTaps<W> taps, W
   }
 }
 
+constexpr int kLeastRowsOfATallBin = 2;
+
+// The same for tall bins of one plane, with lanes along its rows: a vector of columns is reduced downwards first.
+// Results are `step` apart.
+template <class T, class W = Wide<T>>
+void largest_of_tall_bins(const T* plane, Long row_stride, int width, const BoxTaps<W> taps, int step, W* results,
+                          Rank<W>* positions) {
+  constexpr int N = kLanes<W>;
+  for (int i = 0; i < taps.y.bins; ++i) {
+    const Range<int> rows = taps.y.spans[i];
+    W values[N];
+    Rank<W> row_starts[N];
+    int first = -N;  // The column that those begin at.
+    const auto reduce_columns = [&]() MP_INLINED {
+      Vec<W, N> best[1];
+      Vec<Rank<W>, N> winners[1];
+      take_largest<1, N, true>(best, winners, numbered<N, W>(Long{rows.begin} * width), [&](auto offer) MP_INLINED {
+        for (Long y = rows.begin; y < rows.end; ++y)
+          offer(plane + y * row_stride + first, N, numbered<N, W>(y * width));
+      });
+      store_bits(values, best[0]), store_bits(row_starts, winners[0]);
+    };
+    for (int j = 0; j < taps.x.bins; ++j, results += step, positions += step) {
+      Winner<W> best = {0, -1};
+      for (int x = taps.x.spans[j].begin; rows.begin < rows.end && x < taps.x.spans[j].end; ++x) {
+        if (x < first || x >= first + N) first = lesser(x, width - N), reduce_columns();
+        const Winner<W> column = {values[x - first], static_cast<int>(row_starts[x - first]) + x};
+        // Only ties, NaN and the first column need the whole rule.
+        if (best.position < 0 || !(column.value < best.value || column.value > best.value))
+          best = kept_of<W>(best, column);
+        const int overtakes = -int{column.value > best.value};
+        best = {column.value > best.value ? column.value : best.value,
+                (column.position & overtakes) | (best.position & ~overtakes)};
+      }
+      *results = best.value, *positions = best.position;
+    }
+  }
+}
+
 // For planes of ps_roi_pool, whose one bin is a rectangle of equal weights and needs no lists.
 template <class T>
 void average_rectangles(const Tasks& tasks, const Task& task, Planes<T> planes, char* scratch) {
@@ -164,6 +203,10 @@ void pool_each_box(const Tasks& tasks, const Task& task, Planes<T> planes, Long 
           average_bins<U, N, true>(some.first, planes.lane, taps, slice, results);
         } else if (p.method != kPool) {
           average_bins<U, N, false>(some.first, planes.lane, taps, slice, results);
+        } else if (N == 1 && planes.x == 1 && tasks.map().width >= kLanes<W> && box.y.bin >= kLeastRowsOfATallBin) {
+          for (int u = 0; u < U; ++u)
+            largest_of_tall_bins(some.first + u * some.lane, some.y, tasks.map().width, taps, U, results + u,
+                                 positions + u);
         } else if (p.has_winners != 0) {
           largest_of_bins<U, N, true>(some, tasks.map().width, taps, results, positions);
         } else {
