@@ -15,7 +15,7 @@ from millpond._windows import Divisor, InputForm, Windows
 _Place = Callable[[Tensor], Tensor]
 _Problem = Callable[[_core.Runtime, _Place, torch.dtype], Iterator[Tensor]]
 _Result = TypeVar("_Result")
-# Few channels; runs of channels, in short windows and in ones that a team shares; and a window that takes several groups.
+# Few channels; runs of them, in short windows and in ones that a team shares; and a window for several groups.
 _POOLS = [
     ((2, 3, 7, 9), Windows(2, "sliding", kernel_size=[3], stride=[2], padding=[1], ceil_mode=True)),
     ((1, 9, 5, 6), Windows(2, "sliding", kernel_size=[3], stride=[2], padding=[1])),
