@@ -227,9 +227,11 @@ def test_a_planted_missing_barrier_is_caught(name):
 def test_thread_sanitizer_finds_a_race_without_any_one_barrier(name):
     with unguarded(Simulator(sanitizers="thread")):
         sort_and_share()
+    # A box's number that is read too early is poison, and as an index it faults before its writer has run.
+    report = "SEGV" if name == "tabled_backward_2" else "data race"
     with (
         unguarded(Simulator(editing_barrier(name, ""), sanitizers="thread")),
-        pytest.raises(AssertionError, match="data race"),
+        pytest.raises(AssertionError, match=report),
     ):
         sort_and_share()
 

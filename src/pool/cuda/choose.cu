@@ -28,8 +28,17 @@ bool suits_tiles(const Problem& problem) {
   return !is_tall && overlap(problem) >= tuning.least_overlap_to_slide_tiles;
 }
 
+// One planar axis is one pass, with no tensor between two, and so is repaid sooner.
+bool suits_one_axis(const Problem& problem) {
+  const Params& p = problem.params;
+  return !problem.writes_input_side() && is_planar(problem) && p.placement == kSliding &&
+         p.x.taps == kernel_volume(problem) && p.x.stride <= tuning.most_stride_to_slide_one_axis &&
+         p.x.taps >= tuning.least_taps_to_slide_one_axis && p.x.dilation == 1;
+}
+
 // Going forward, small windows overlap widely only where they enlarge the input, and then there is nothing to share.
 bool suits_axes(const Problem& problem) {
+  if (suits_one_axis(problem)) return true;
   return overlap(problem) >= tuning.least_overlap_to_slide_axes &&
          (problem.writes_input_side() || kernel_volume(problem) >= tuning.least_taps_to_slide_axes);
 }
@@ -80,7 +89,13 @@ bool stores_side_by_side(const Problem& problem) {
          !kPushPhasedBricks.applies(problem);
 }
 
-bool suits_warp_bricks(const Problem& problem) { return overlap(problem) >= tuning.least_overlap_for_warp_bricks; }
+// Most of the widely dilated windows that meet a brick have no tap in it.
+bool suits_warp_bricks(const Problem& problem) {
+  const Params& p = problem.params;
+  const double spread = static_cast<double>(p.y.dilation) * static_cast<double>(p.x.dilation * p.z.dilation);
+  return overlap(problem) >= tuning.least_overlap_for_warp_bricks &&
+         (p.z.taps == 1 || spread <= tuning.most_dilation_of_a_volume_for_warp_bricks);
+}
 
 // Unless they are vectors, the slabs that share a thread's windows are the images or the planes, whichever are more.
 bool has_many_slabs(const Problem& problem) {

@@ -11,6 +11,9 @@ struct Tuning {
   double least_window_rows_to_slide_axes = 24;  // Halved none, doubled none.
   double least_overlap_to_slide_axes = 16;      // Halved 8 at 1.08, doubled 8 at 1.05.
   double least_taps_to_slide_axes = 96;         // Halved 2 at 1.89.
+  // At 32 to 90 taps and strides of 2 and 4, sliding takes 0.3 to 0.9 of the time of gathering; at 16 they are level.
+  double least_taps_to_slide_one_axis = 32;
+  double most_stride_to_slide_one_axis = 4;
 
   double least_taps_to_split = 64;           // Halved 6 at 1.16.
   double least_taps_to_always_split = 1025;  // Halved none, doubled none.
@@ -18,6 +21,7 @@ struct Tuning {
   double busy_threads = 32 << 10;            // Doubled 4 at 1.12.
   // Low enough for PSPNet's bins, which the sweep lacks.
   double least_planar_stride_to_split = 9;  // Halved 8 at 1.50, doubled 4 at 0.68.
+  // Against a thread to a window, a team is level at about 54 bytes, takes 0.7 of the time at 76, and 0.2 at 180.
   double least_bytes_of_a_run_to_split = 62;
 
   double most_shrinkage_for_columns = 2.25;          // Halved 18 at 1.06, doubled 14 at 1.16.
@@ -27,8 +31,10 @@ struct Tuning {
   double least_inputs_to_stage = 16 << 20;           // Halved 12 at 0.98, doubled 6 at 1.05.
   double least_inputs_to_stage_backward = 8 << 20;   // Halved 2 at 0.94, doubled 2 at 1.13.
 
-  double least_channels_for_small_backward = 34;           // Halved 2 at 1.25.
-  double least_overlap_for_warp_bricks = 12;               // Doubled 6 at 1.16.
+  double least_channels_for_small_backward = 34;  // Halved 2 at 1.25.
+  double least_overlap_for_warp_bricks = 12;      // Doubled 6 at 1.16.
+  // The product over the axes. At 8 a brick takes 0.84 of a gather's time, and at 125 it takes 1.8.
+  double most_dilation_of_a_volume_for_warp_bricks = 27;
   double least_shrinkage_for_phases = 3.5;                 // Halved 1 at 1.10, doubled 4 at 1.11.
   double least_taps_for_phases = 9;                        // Halved 1 at 0.95, doubled 7 at 0.99.
   double most_channels_for_phases = 32;                    // Halved 1 at 0.76, doubled 2 at 1.16.
