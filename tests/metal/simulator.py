@@ -69,7 +69,8 @@ def run_as_process(program, slots, threads, group_size):
     message += [
         struct.pack("QQ", list(storages).index(s.untyped_storage().data_ptr()), s.storage_offset()) for s in slots
     ]
-    result = subprocess.run([program], input=b"".join(message), capture_output=True, check=False)
+    environment = os.environ | {"TSAN_OPTIONS": "atexit_sleep_ms=0"}  # Or it sleeps for a second after each launch.
+    result = subprocess.run([program], input=b"".join(message), capture_output=True, env=environment, check=False)
     assert result.returncode == 0, result.stderr.decode()
     rest = result.stdout
     for address, size in storages.items():

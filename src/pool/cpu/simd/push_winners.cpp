@@ -77,6 +77,7 @@ void sum_planes(const Params& p, const T* gradients, const Position* positions, 
     update_in_batches(
         outputs,
         [&]() MP_INLINED {
+          // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): with places, each output has an origin.
           const Unsigned at = sizeof(Position) == 1 ? *origin++ + sums.by_place[*position++] : *position++;
           return at < sums.count ? sums.cells + at : sums.elsewhere;
         },

@@ -43,10 +43,10 @@ void add_several(const Params& p, Row<T> row, const unsigned* order, Long count)
   for (Long first = 0; first < row.length; first += kAtOnce) {
     const Long lanes = lesser(kAtOnce, row.length - first);
     double sums[kAtOnce];
+    for (Long at = 0; at < lanes; ++at) sums[at] = -0.0;
     for (Long member = 0; member < count; ++member) {
       const T* src = row.src + order[member] * p.src.row + first * row.src_step;
-      for (Long at = 0; at < lanes; ++at)
-        sums[at] = (member > 0 ? sums[at] : -0.0) + scale * load<1>(src + at * row.src_step);
+      for (Long at = 0; at < lanes; ++at) sums[at] += scale * load<1>(src + at * row.src_step);
     }
     for (Long at = 0; at < lanes; ++at) {
       T* out = row.out + (first + at) * row.out_step;
