@@ -59,11 +59,14 @@ bool suits_integers(const Problem& problem) {
   return (is_narrow && fills_its_table(problem)) || is_small_and_uncrowded(problem);
 }
 
-// Beyond the L2 cache its table costs more than a sort.
+// An entry takes several scattered steps, which a sort of many does better. A table of narrow rows is cheap to visit
+// whole, unless it is mostly empty.
 bool suits_claims(const Problem& problem) {
   const Params& p = problem.params;
-  return (is_sparse(problem) || (p.in_place != 0 && p.slots > p.entries)) &&
-         problem.lanes() <= tuning.most_width_for_claims && p.entries <= tuning.most_entries_for_claims;
+  const bool spares_a_visit =
+      p.in_place != 0 && p.slots > p.entries && problem.lanes() >= tuning.least_width_for_claims_in_place;
+  return (is_sparse(problem) || spares_a_visit) && p.entries <= tuning.most_entries_for_claims &&
+         p.entries * problem.lanes() <= tuning.most_members_for_claims;
 }
 
 // Unless they are of independent batches, each slice of a large table reads all members again.

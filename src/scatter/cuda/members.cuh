@@ -96,6 +96,12 @@ struct Numbered {
     return {number, row, column};
   }
 
+  __device__ int offset_at(Three at) const {
+    return int(at.inner) * strides.x + int(at.row) * strides.y + int(at.outer) * strides.z;
+  }
+
+  __device__ const T* address_of(Three at) const { return cuda::advanced(data, offset_at(at)); }
+
   // The elements `first`, `first + step`, ..., none later than `last`.
   template <int N>
   __device__ void read(int first, int step, int last, T (&values)[N]) const {
@@ -104,19 +110,10 @@ struct Numbered {
     for (int n = 0; n < N; ++n) offsets[n] = min(first + n * step, last);
     if (!is_dense) {
 #pragma unroll
-      for (int& offset : offsets) {
-        const Three at = place_of(offset);
-        offset = int(at.inner) * strides.x + int(at.row) * strides.y + int(at.outer) * strides.z;
-      }
+      for (int& offset : offsets) offset = offset_at(place_of(offset));
     }
 #pragma unroll
     for (int n = 0; n < N; ++n) values[n] = *cuda::advanced(data, offsets[n]);
-  }
-
-  __device__ T at(int number) const {
-    T value[1];
-    read(number, 0, number, value);
-    return value[0];
   }
 };
 

@@ -25,11 +25,14 @@ struct Tuning {
   double most_slots_per_entry_in_cache = 16;          // Halved none, doubled none.
   double most_slots_per_entry = 2;                    // Halved none, doubled none.
 
-  double most_width_for_claims = 48;           // Halved 4 at 0.94, doubled 2 at 1.31.
-  double most_entries_for_claims = 640 << 10;  // Halved 8 at 1.16, doubled 2 at 1.05.
-  double most_limbs_of_a_row = 8;              // Halved 10 at 1.34, doubled 10 at 1.00.
-  double most_slices_of_a_batch = 6;           // Halved 2 at 0.97, doubled 2 at 1.08.
-  double most_slices_of_wider_rows = 2;        // Halved none, doubled none.
+  // These three are the best for 800 random sums with few terms for each slot, of uniform, skewed and padded indices.
+  double least_width_for_claims_in_place = 8;
+  double most_entries_for_claims = 480 << 10;
+  double most_members_for_claims = 12 << 20;
+
+  double most_limbs_of_a_row = 8;        // Halved 10 at 1.34, doubled 10 at 1.00.
+  double most_slices_of_a_batch = 3;     // Doubled 2 at 1.03.
+  double most_slices_of_wider_rows = 2;  // Halved none, doubled none.
 };
 
 inline Tuning tuning;
