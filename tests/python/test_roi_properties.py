@@ -8,6 +8,7 @@ import pytest
 import torch
 import torchvision
 from support import (
+    FLOATS,
     INSTRUCTION_SETS,
     LAYOUTS,
     array,
@@ -190,6 +191,22 @@ def test_channels_last_bins_share_a_tile(target, method, channels, sides):
     assert_close(y, oracle.pool_boxes(method, array(x), boxes, (7, 7), 1)[0], scale=4)
 
 
+@pytest.mark.parametrize("kind", ["ties", "special"])
+@pytest.mark.parametrize("channels", [1, 3, 13])
+def test_wide_bins_that_threads_share_match_the_oracle(cuda, channels, kind):
+    rng = np.random.default_rng(channels)
+    for layout in LAYOUTS:
+        x = random_values(rng, (2, channels, 23, 90), pick(rng, FLOATS), kind)
+        x[0, :, :, :40] = -math.inf
+        x, boxes = layout(x.to(cuda)).requires_grad_(), draw_boxes(rng, 30, 2, x.shape[2:])
+        values, pullback = oracle.pool_boxes("roi_pool", array(x), boxes, (4, 3), 1)
+        rows = torch.tensor(boxes, dtype=torch.promote_types(x.dtype, torch.float32), device=cuda)
+        with reaching("gather_bins", cuda, "roi", "forward"):
+            y = millpond.roi_pool(x, rows, (4, 3))
+        assert_close(y, values)
+        assert_close(torch.autograd.grad(y, x, torch.ones_like(y))[0], pullback(np.ones(y.shape)))
+
+
 @pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
 @pytest.mark.parametrize("kind", ["ties", "special"])
 def test_tall_bins_of_planes_keep_the_order_of_a_scan(target, kind):
@@ -269,6 +286,17 @@ def test_a_box_longer_than_its_tap_list(device):
         oracle.pool_boxes("roi_align", array(x), boxes, (1, 2), 1)[0],
         4,
     )
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_large_box_among_thousands_is_listed_in_pieces(cuda, channels):
+    """So many boxes get small teams, whose lists do not hold all taps of the large one."""
+    x = torch.randn(1, channels, 700, 900, device=cuda)
+    boxes = small_boxes(np.random.default_rng(0), 30000, x.shape, cuda)
+    boxes[7, 1:] = x.new_tensor([10.125, 20.125, 850.125, 650.125])
+    with reaching("gather_bins", cuda, "roi", "forward"):
+        y = millpond.roi_align(x, boxes, (14, 15))
+    assert_close(y[7:8], oracle.pool_boxes("roi_align", array(x), array(boxes[7:8]), (14, 15), 1)[0], scale=1)
 
 
 def test_modules_are_their_functions(device):

@@ -48,21 +48,21 @@ __device__ Pack<Real, V> weighted_sum(TapList<Real> rows, TapList<Real> columns,
   return sum;
 }
 
-// Calls `visit(y, x, pixel)` in row-major order for what `load(y, x)` reads, with kInFlight loads in flight. Past the
-// end the last pixel is visited again.
-template <int kInFlight, class Load, class Visit>
+// Calls `visit(y, x, pixel)` in row-major order for what `load(y, x)` reads in every kStep-th column, with kInFlight
+// loads in flight. Past the end the last pixel is visited again.
+template <int kInFlight, int kStep = 1, class Load, class Visit>
 __device__ void scan_bin(Range<int> rows, Range<int> columns, Load load, Visit visit) {
   int y = rows.begin;
   int x = columns.begin;
 #pragma unroll 1
-  for (int left = max(rows.end - y, 0) * max(columns.end - x, 0); left > 0; left -= kInFlight) {
+  for (int left = max(rows.end - y, 0) * ceil_div(max(columns.end - x, 0), kStep); left > 0; left -= kInFlight) {
     decltype(load(0, 0)) pixels[kInFlight];
     int2 places[kInFlight];
 #pragma unroll
     for (int t = 0; t < kInFlight; ++t) {
       pixels[t] = load(y, x);
       places[t] = {x, y};
-      if ((kInFlight == 1 || t + 1 < left) && ++x == columns.end) x = columns.begin, ++y;
+      if ((kInFlight == 1 || t + 1 < left) && (x += kStep) >= columns.end) x = columns.begin, ++y;
     }
 #pragma unroll
     for (int t = 0; t < kInFlight; ++t) visit(places[t].y, places[t].x, pixels[t]);
@@ -75,7 +75,7 @@ struct Winners {
   Pack<int, V> pixels;
 };
 
-template <class Real, int V, int kInFlight, class Load>
+template <class Real, int V, int kInFlight, int kStep = 1, class Load>
 __device__ Winners<Real, V> largest_pixel(Range<int> rows, Range<int> columns, int width, Load load) {
   const bool is_empty = rows.begin >= rows.end || columns.begin >= columns.end;
   Winners<Real, V> best;
@@ -84,12 +84,33 @@ __device__ Winners<Real, V> largest_pixel(Range<int> rows, Range<int> columns, i
     best.values[v] = is_empty ? 0 : -infinity();
     best.pixels[v] = is_empty ? -1 : rows.begin * width + columns.begin;
   }
-  scan_bin<kInFlight>(rows, columns, load, [&](int y, int x, const Pack<Real, V>& values) {
+  scan_bin<kInFlight, kStep>(rows, columns, load, [&](int y, int x, const Pack<Real, V>& values) {
 #pragma unroll
     for (int v = 0; v < V; ++v) {
       if (cuda::beats(values[v], best.values[v])) best.values[v] = values[v], best.pixels[v] = y * width + x;
     }
   });
+  return best;
+}
+
+// The same by kLanes neighbouring lanes, which take the columns in turn and so read whole sectors. All get the result.
+template <class Real, int V, int kInFlight, int kLanes, class Load>
+__device__ Winners<Real, V> largest_pixel_together(Range<int> rows, Range<int> columns, int width, Load load) {
+  const int lane = threadIdx.x % kLanes;
+  const unsigned lanes = ((1u << kLanes) - 1) << (threadIdx.x % cuda::kWarp - lane);
+  // A lane that has no column of its own repeats the last.
+  columns.begin = max(columns.begin, min(columns.begin + lane, columns.end - 1));
+  auto best = largest_pixel<Real, V, kInFlight, kLanes>(rows, columns, width, load);
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      const Real value = __shfl_xor_sync(lanes, best.values[v], distance);
+      const int pixel = __shfl_xor_sync(lanes, best.pixels[v], distance);
+      if (pixel > best.pixels[v] ? cuda::beats(value, best.values[v]) : !cuda::beats(best.values[v], value))
+        best.values[v] = value, best.pixels[v] = pixel;
+    }
+  }
   return best;
 }
 

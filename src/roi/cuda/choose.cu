@@ -47,19 +47,23 @@ bool suits_quads(const Problem& problem) {
 bool outputs_have_few_terms(const Problem& problem) {
   const Params& p = problem.params;
   if (p.method == kPool) {
-    const bool has_few_planes = p.images * p.channels <= tuning.most_planes_for_pool_atomics &&
-                                problem.outputs() >= tuning.least_pool_outputs_for_atomics &&
-                                2 * density(problem) >= tuning.least_density_for_atomics;
-    return has_few_planes || (p.channels <= tuning.most_channels_for_pool_atomics &&
-                              density(problem) >= tuning.least_density_for_pool_atomics);
+    const bool idles_a_band = p.images * p.channels <= tuning.most_planes_for_pool_atomics ||
+                              problem.bins() <= tuning.most_bins_for_pool_atomics;
+    return idles_a_band && problem.outputs() <= tuning.most_pool_outputs_for_atomics &&
+           density(problem) >= tuning.least_density_for_pool_atomics;
   }
-  if (density(problem) < tuning.least_density_for_atomics) return false;
   if (is_position_sensitive(p.method)) {
-    return p.channels <= tuning.most_sensitive_channels_for_atomics &&
+    return p.boxes >= tuning.least_sensitive_boxes_per_plane_for_atomics * p.images * p.channels &&
+           problem.map_elements(0) <= tuning.most_sensitive_elements_for_atomics &&
            usual_bin_side(p) <= tuning.most_sensitive_bin_side_for_atomics;
   }
-  return p.sampling_ratio == 1 && p.channels * problem.bins() <= tuning.most_outputs_per_box_for_atomics &&
-         p.boxes >= tuning.least_boxes_for_atomics;
+  const bool is_a_small_crowd = p.channels <= tuning.most_channels_for_atomics &&
+                                p.boxes >= tuning.least_boxes_per_image_for_atomics * p.images &&
+                                problem.outputs() <= tuning.most_outputs_for_atomics;
+  const bool has_single_samples = p.sampling_ratio == 1 && density(problem) >= tuning.least_density_for_atomics &&
+                                  p.channels * problem.bins() <= tuning.most_outputs_per_box_for_atomics &&
+                                  p.boxes >= tuning.least_boxes_for_atomics;
+  return is_a_small_crowd || has_single_samples;
 }
 
 bool suits_atomics(const Problem& problem) {

@@ -1,7 +1,7 @@
 // The upright ROI operators, forward, on maps of any strides, with threads over the bins.
 // Owner:      a team owns a tile of one box's bins, for a slab of channels; a thread one bin of a few of them at a
-//             time.
-// Repeatable: a thread adds its bin's pixels column by column.
+//             time. A few threads share a wide bin of roi_pool.
+// Repeatable: a thread adds its bin's pixels column by column. A maximum is that of a scan, however it is shared.
 // Cost:       weights separate into rows and columns, so a tile's geometry is two short lists. If its bins share their
 //             pixels, the team first copies those to shared memory, where one load brings four channels.
 #include "roi/cuda/bins.cuh"
@@ -12,15 +12,23 @@ namespace millpond::roi {
 namespace {
 
 using cuda::Divider;
+using cuda::SmallDivider;
 using cuda::Team;
 
 constexpr int kMostThreads = 256;
 constexpr int kQuad = 4;
+constexpr int kLeastWideBin = 7, kLanesOfAWideBin = 4;
+
+// Turns a thread's item into a bin.
+template <class AnyDivider>
+struct Numbering {
+  AnyDivider bins, width;
+};
 
 struct Tiling {
   cuda::Teams teams;
-  Divider slabs, across, down;  // Counts of tiles.
-  Divider bins, width;          // Of a tile.
+  Divider slabs, across, down;   // Counts of tiles.
+  Numbering<Divider> numbering;  // Of a tile.
   int height, slab_channels;
   int list_room;    // Taps of each axis.
   int patch_room;   // Quads of channels.
@@ -32,9 +40,12 @@ struct Tile {
   int number, first_channel, channels;
   Range<int> rows, columns;  // Of bins.
 
+  __device__ int height() const { return rows.end - rows.begin; }
+  __device__ int width() const { return columns.end - columns.begin; }
+
   __device__ Tile(const Params& p, const Tiling& tiling, int team) : number(team) {
-    columns.begin = tiling.across.peel(number) * tiling.width.divisor;
-    columns.end = min(columns.begin + tiling.width.divisor, p.bins_x);
+    columns.begin = tiling.across.peel(number) * tiling.numbering.width.divisor;
+    columns.end = min(columns.begin + tiling.numbering.width.divisor, p.bins_x);
     rows.begin = tiling.down.peel(number) * tiling.height;
     rows.end = min(rows.begin + tiling.height, p.bins_y);
     first_channel = tiling.slabs.peel(number) * tiling.slab_channels;
@@ -53,15 +64,18 @@ struct Lists {
 };
 
 // Calls `visit(group, row, column)` for this thread's bins of the tile, counted from its corner, in `groups` groups.
-template <class Visit>
-__device__ void for_each_bin(const Tiling& tiling, const Team& team, const Tile& tile, int groups, Visit visit) {
+// kLanes neighbouring threads get the same. The next get the next bin, or with `groups_first` the next group.
+template <int kLanes = 1, class AnyDivider, class Visit>
+__device__ void for_each_bin(const Numbering<AnyDivider>& numbering, const Team& team, const Tile& tile, int groups,
+                             Visit visit, bool groups_first = false) {
+  const SmallDivider by_groups(groups);
 #pragma unroll 1
-  for (int item = team.member; item < groups * tiling.bins.divisor; item += team.size) {
+  for (int item = team.member / kLanes; item < groups * numbering.bins.divisor; item += team.size / kLanes) {
     int group = item;
-    int row = tiling.bins.peel(group);
-    const int column = tiling.width.peel(row);
-    if (row < tile.rows.end - tile.rows.begin && column < tile.columns.end - tile.columns.begin)
-      visit(group, row, column);
+    int row = item;
+    groups_first ? group = by_groups.peel(row) : row = numbering.bins.peel(group);
+    const int column = numbering.width.peel(row);
+    if (row < tile.height() && column < tile.width()) visit(group, row, column);
   }
 }
 
@@ -76,7 +90,7 @@ struct Pooling {
   int* winners;
 
   // Pools V channels from `channel` on. `step` has the strides that `load` expects.
-  template <int V, int kDown, int kAcross, class Load>
+  template <int V, int kDown, int kAcross, int kLanes = 1, class Load>
   __device__ void pool(int channel, int row, int column, int2 step, Load load) const {
     const int bins = p.bins_y * p.bins_x;
     const int first = channel * bins + row * p.bins_x + column;
@@ -88,9 +102,10 @@ struct Pooling {
       }
     };
     if constexpr (kTakesMax) {
-      const auto best =
-          largest_pixel<Real, V, kDown * kAcross>(rows.spans[row], columns.spans[column], map.width,
-                                                  [&](int y, int x) { return load(y * step.y + x * step.x); });
+      const auto best = largest_pixel_together<Real, V, kDown * kAcross, kLanes>(
+          rows.spans[row], columns.spans[column], map.width,
+          [&](int y, int x) { return load(y * step.y + x * step.x); });
+      if (threadIdx.x % kLanes != 0) return;
       store(output, cuda::narrow_pack<T>(best.values));
       if (p.has_winners != 0) store(winners, best.pixels);
     } else {
@@ -99,15 +114,15 @@ struct Pooling {
   }
 };
 
-template <int V, int kSide, class T, bool kTakesMax>
-__device__ void pool_from_map(const Tiling& tiling, const Team& team, const Pooling<T, kTakesMax>& pooling,
-                              const T* image) {
+template <int V, int kSide, int kLanes = 1, class AnyDivider, class T, bool kTakesMax>
+__device__ void pool_from_map(const Numbering<AnyDivider>& numbering, const Team& team,
+                              const Pooling<T, kTakesMax>& pooling, const T* image, bool groups_first = false) {
   const Params& p = pooling.p;
   const Map& map = pooling.map;
   const Tile& tile = pooling.tile;
   const int maps = maps_per_image(&p);
   const int channel_step = maps * map.c;
-  for_each_bin(tiling, team, tile, ceil_div(tile.channels, V), [&](int group, int row, int column) {
+  const auto pool_bin = [&](int group, int row, int column) {
     const int own_map = maps > 1 ? (tile.rows.begin + row) * p.bins_x + tile.columns.begin + column : 0;
     const T* lanes[V];
 #pragma unroll
@@ -115,13 +130,14 @@ __device__ void pool_from_map(const Tiling& tiling, const Team& team, const Pool
       const int channel = tile.first_channel + min(group * V + v, tile.channels - 1);
       lanes[v] = cuda::advanced(image, channel * channel_step + own_map * static_cast<int>(map.c));
     }
-    pooling.template pool<V, kSide, kSide>(group * V, row, column, {int(map.x), int(map.y)}, [&](int offset) {
+    pooling.template pool<V, kSide, kSide, kLanes>(group * V, row, column, {int(map.x), int(map.y)}, [&](int offset) {
       Pack<Wide<T>, V> values;
 #pragma unroll
       for (int v = 0; v < V; ++v) values[v] = widen(*cuda::advanced(lanes[v], offset));
       return values;
     });
-  });
+  };
+  for_each_bin<kLanes>(numbering, team, tile, ceil_div(tile.channels, V), pool_bin, groups_first);
 }
 
 // The pixels that a tile reads, in shared memory: [quad of channels][row][column].
@@ -140,8 +156,8 @@ struct Patch {
     constexpr int kInFlight = 2;
     const int3 step = {static_cast<int>(map.x), static_cast<int>(map.y), static_cast<int>(map.c)};
     const bool is_planar = map.c > map.x;
-    const cuda::SmallDivider minor(is_planar ? pixels() : ceil_div(channels, kQuad));
-    const cuda::SmallDivider across(width());
+    const SmallDivider minor(is_planar ? pixels() : ceil_div(channels, kQuad));
+    const SmallDivider across(width());
     const int items = pixels() * ceil_div(channels, kQuad);
     for (int item = team.member; item < items; item += kInFlight * team.size) {
       Pack<T, kQuad> values[kInFlight];
@@ -181,7 +197,7 @@ __device__ void pool_from_patch(const Tiling& tiling, const Team& team, const Po
     if (first > 0) team.sync();
     patch.copy(team, pooling.map, image + (tile.first_channel + first) * pooling.map.c, channels);
     team.sync();
-    for_each_bin(tiling, team, tile, ceil_div(channels, V), [&](int group, int row, int column) {
+    for_each_bin(tiling.numbering, team, tile, ceil_div(channels, V), [&](int group, int row, int column) {
       const int origin = group * kQuads * pitch - corner;
       const int next = group * V + kQuad < channels ? pitch : 0;
       pooling.template pool<V, 1, 1>(first + group * V, row, column, {1, patch.width()}, [&](int offset) {
@@ -206,6 +222,60 @@ __device__ Range<int> reach_of(int method, BoxAxis<Real> axis, Range<int> bins, 
   return pixels_reached(lesser(first, last), greater(first, last), size);
 }
 
+// Makes a tile's lists in the team's shared memory. `step` has the strides of what their taps will index.
+template <class T, bool kTakesMax>
+__device__ Pooling<T, kTakesMax> list_tile(const Params& p, const Tensors<T>& tensors, const Tiling& tiling, Team team,
+                                           const Tile& tile, const Box<Wide<T>>& box, int2 taps_of_a_bin, int2 step) {
+  using Real = Wide<T>;
+  const Map& map = p.maps[box.level];
+  const int height = tile.height();
+  auto* taps = team.take<WeightedTap<Real>>(2 * tiling.list_room);
+  auto* spans = team.take<Range<int>>(height + tile.width());
+  for (int at = team.member; at < height + tile.width(); at += team.size) {
+    const bool is_row = at < height;
+    const int nth = is_row ? at : at - height;
+    const int bin = nth + (is_row ? tile.rows.begin : tile.columns.begin);
+    const BoxAxis<Real> axis = is_row ? box.y : box.x;
+    const int size = is_row ? map.height : map.width;
+    const int room = is_row ? taps_of_a_bin.y : taps_of_a_bin.x;
+    spans[at] = kTakesMax ? rounded_bin(kPool, axis, bin, size)
+                          : Range<int>{0, list_taps(p.method, axis, bin, size, is_row ? step.y : step.x, room,
+                                                    taps + (is_row ? 0 : tiling.list_room) + nth * room)};
+  }
+  const Long first_output = (tile.number * p.channels + tile.first_channel) * (p.bins_y * p.bins_x) +
+                            tile.rows.begin * p.bins_x + tile.columns.begin;
+  return {p,
+          map,
+          tile,
+          {taps, spans, taps_of_a_bin.y},
+          {taps + tiling.list_room, spans + height, taps_of_a_bin.x},
+          tensors.output + first_output,
+          tensors.winners + first_output};
+}
+
+// For a box so large that the lists hold only some of a tile's bins at a time.
+template <int V, class T>
+__device__ __noinline__ void pool_in_pieces(const Params& p, const Tensors<T>& tensors, const Tiling& tiling, Team team,
+                                            Tile tile, const Box<Wide<T>>& box, int2 taps_of_a_bin) {
+  const Map& map = p.maps[box.level];
+  const int2 most = {tiling.list_room / max(taps_of_a_bin.x, 1), tiling.list_room / max(taps_of_a_bin.y, 1)};
+  Tile piece = tile;
+  for (int top = tile.rows.begin; top < tile.rows.end; top += most.y) {
+    for (int left = tile.columns.begin; left < tile.columns.end; left += most.x) {
+      piece.rows = {top, min(top + most.y, tile.rows.end)};
+      piece.columns = {left, min(left + most.x, tile.columns.end)};
+
+      const auto pooling =
+          list_tile<T, false>(p, tensors, tiling, team, piece, box, taps_of_a_bin, {int(map.x), int(map.y)});
+      team.sync();
+      const Numbering<SmallDivider> numbering{SmallDivider(piece.height() * piece.width()),
+                                              SmallDivider(piece.width())};
+      pool_from_map<V, 2>(numbering, team, pooling, tensors.maps[box.level] + box.image * map.n);
+      team.sync();
+    }
+  }
+}
+
 template <class T, bool kTakesMax, bool kHasOneLane>
 __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
     gather_bins(const __grid_constant__ Params p, const __grid_constant__ Tensors<T> tensors,
@@ -214,18 +284,18 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
   Team team(tiling.teams);
   if (team.number >= tiling.teams.count) return;
   const Tile tile(p, tiling, team.number);
-  const int height = tile.rows.end - tile.rows.begin;
-  const int width = tile.columns.end - tile.columns.begin;
   const Box<Real>& box = tensors.boxes.at(p, tile.number, team);
   const Map& map = p.maps[box.level];
   const int per_row = kTakesMax ? 0 : taps_per_bin(p.method, box.y, p.sampling_ratio, map.height);
   const int per_column = kTakesMax ? 0 : taps_per_bin(p.method, box.x, p.sampling_ratio, map.width);
-  const int corner = tile.rows.begin * p.bins_x + tile.columns.begin;
-  if (box.image < 0 || max(Long{per_row} * height, Long{per_column} * width) > tiling.list_room) {
-    return for_each_bin(tiling, team, tile, tile.channels, [&](int channel, int row, int column) {
+  if (box.image < 0 || max(per_row, per_column) > tiling.list_room) {
+    const int corner = tile.rows.begin * p.bins_x + tile.columns.begin;
+    return for_each_bin(tiling.numbering, team, tile, tile.channels, [&](int channel, int row, int column) {
       pool_slowly(p, tensors, tile.number, tile.first_channel + channel, corner + row * p.bins_x + column);
     });
   }
+  if (!kTakesMax && max(per_row * tile.height(), per_column * tile.width()) > tiling.list_room)
+    return pool_in_pieces < kHasOneLane ? 1 : kQuad > (p, tensors, tiling, team, tile, box, {per_column, per_row});
 
   Patch<Real> patch{team.take<Pack<Real, kQuad>>(tiling.patch_room)};
   bool copies = false;
@@ -236,39 +306,27 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
     const bool is_exact = magnitude(box.y.start) + magnitude(box.x.start) + map.height + map.width < 1 << 16;
     copies = is_exact && patch.pixels() > 0 && patch.pixels() <= tiling.most_pixels;
   }
-
-  const Long first_output = (tile.number * p.channels + tile.first_channel) * (p.bins_y * p.bins_x) + corner;
-  auto* taps = team.take<WeightedTap<Real>>(2 * tiling.list_room);
-  auto* spans = team.take<Range<int>>(height + width);
-  const Pooling<T, kTakesMax> pooling{p,
-                                      map,
-                                      tile,
-                                      {taps, spans, per_row},
-                                      {taps + tiling.list_room, spans + height, per_column},
-                                      tensors.output + first_output,
-                                      tensors.winners + first_output};
-  for (int at = team.member; at < height + width; at += team.size) {
-    const bool is_row = at < height;
-    const int nth = is_row ? at : at - height;
-    const int bin = nth + (is_row ? tile.rows.begin : tile.columns.begin);
-    const BoxAxis<Real> axis = is_row ? box.y : box.x;
-    const int size = is_row ? map.height : map.width;
-    const int stride = copies ? (is_row ? patch.width() : 1) : (is_row ? map.y : map.x);
-    const int room = is_row ? per_row : per_column;
-    spans[at] = kTakesMax ? rounded_bin(kPool, axis, bin, size)
-                          : Range<int>{0, list_taps(p.method, axis, bin, size, stride, room,
-                                                    taps + (is_row ? 0 : tiling.list_room) + nth * room)};
-  }
+  const auto pooling = list_tile<T, kTakesMax>(p, tensors, tiling, team, tile, box, {per_column, per_row},
+                                               copies ? int2{1, patch.width()} : int2{int(map.x), int(map.y)});
 
   const T* image = tensors.maps[box.level] + box.image * map.n;
-  if constexpr (kHasOneLane) {
+  // Where bins lie far apart, neighbouring threads should read other channels of a pixel, or else other pixels of a
+  // bin.
+  const bool reads_along_channels =
+      map.c < map.x && tile.channels > 2 * kQuad && magnitude(box.y.bin) + magnitude(box.x.bin) > 4;
+  if (kTakesMax && !copies && !reads_along_channels && box.x.bin >= kLeastWideBin) {
+    team.sync();
+    if constexpr (kTakesMax)
+      pool_from_map<kHasOneLane ? 1 : kQuad, kHasOneLane ? 3 : 2, kLanesOfAWideBin>(tiling.numbering, team, pooling,
+                                                                                    image);
+  } else if constexpr (kHasOneLane) {
     team.sync();
     const bool has_large_bins = magnitude(box.y.bin) + magnitude(box.x.bin) > 4 && (kTakesMax || per_row > 2);
-    has_large_bins ? pool_from_map<1, 4>(tiling, team, pooling, image)
-                   : pool_from_map<1, 2>(tiling, team, pooling, image);
+    has_large_bins ? pool_from_map<1, 4>(tiling.numbering, team, pooling, image)
+                   : pool_from_map<1, 2>(tiling.numbering, team, pooling, image);
   } else if (!copies) {
     team.sync();
-    pool_from_map<kQuad, 2>(tiling, team, pooling, image);
+    pool_from_map<kQuad, 2>(tiling.numbering, team, pooling, image, reads_along_channels);
   } else if (tile.channels > kQuad && 2 * patch.pitch() <= tiling.patch_room) {
     pool_from_patch<2>(tiling, team, pooling, patch, image);
   } else {
@@ -311,8 +369,7 @@ Tiling cut_tiles(const Problem& problem) {
                 Divider(ceil_div(groups, slab_groups)),
                 Divider(ceil_div<Long>(p.bins_x, width)),
                 Divider(ceil_div<Long>(p.bins_y, height)),
-                Divider(height * width),
-                Divider(width),
+                {Divider(height * width), Divider(width)},
                 static_cast<int>(height),
                 static_cast<int>(slab_groups * lanes)};
 

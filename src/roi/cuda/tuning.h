@@ -22,15 +22,21 @@ struct Tuning {
   double dense = 0.5;                                  // Halved 1 at 1.02, doubled 2 at 0.92.
   double crowded = 16;                                 // Halved none, doubled none.
 
-  double most_outputs_per_box_for_atomics = 256;   // Halved none, doubled none.
-  double least_boxes_for_atomics = 8192;           // Halved none, doubled none.
-  double least_density_for_atomics = 0.5;          // Halved 1 at 0.92, doubled 1 at 1.54.
-  double most_channels_for_pool_atomics = 4;       // Halved 1 at 0.92, doubled none.
-  double least_density_for_pool_atomics = 4;       // Halved 1 at 1.15, doubled 2 at 1.06.
-  double most_planes_for_pool_atomics = 16;        // Halved 1 at 1.54, doubled none.
-  double least_pool_outputs_for_atomics = 400e3;   // Halved none, doubled 1 at 1.54.
-  double most_sensitive_channels_for_atomics = 2;  // Halved 1 at 1.71, doubled none.
-  double most_sensitive_bin_side_for_atomics = 1;  // Halved 2 at 1.91, doubled none.
+  double most_outputs_per_box_for_atomics = 256;  // Halved none, doubled none.
+  double least_boxes_for_atomics = 8192;          // Halved none, doubled none.
+  double least_density_for_atomics = 0.5;         // Halved 1 at 0.92, doubled 1 at 1.54.
+
+  // The rest are the best for 800 random problems of few channels.
+  double most_channels_for_atomics = 4;
+  double least_boxes_per_image_for_atomics = 256;
+  double most_outputs_for_atomics = 512 << 10;
+  double most_planes_for_pool_atomics = 64;
+  double most_bins_for_pool_atomics = 4;
+  double most_pool_outputs_for_atomics = 4 << 20;
+  double least_density_for_pool_atomics = 0.125;
+  double least_sensitive_boxes_per_plane_for_atomics = 256;
+  double most_sensitive_elements_for_atomics = 4 << 20;
+  double most_sensitive_bin_side_for_atomics = 8;
 };
 
 inline Tuning tuning;
