@@ -53,7 +53,11 @@ bool suits_splitting(const Problem& problem) {
   // Each thread would then come back to a cache line of its own, and all of those do not fit in L1.
   const Long run_bytes = lesser(p.x.taps, p.x.length / p.x.outputs + 1) * static_cast<Long>(size_of(problem.dtype));
   const bool thrashes = is_planar(problem) && run_bytes >= tuning.least_bytes_of_a_run_to_split;
-  return taps >= tuning.least_taps_to_always_split || thrashes ||
+  // So would each thread of a row that has hardly more than one.
+  const bool has_lonely_threads = is_planar(problem) && problem.dtype == DType::kFloat32 && p.z.length == 1 &&
+                                  p.x.outputs <= tuning.most_outputs_of_a_row_to_split &&
+                                  taps >= tuning.least_taps_to_split_short_rows;
+  return taps >= tuning.least_taps_to_always_split || thrashes || has_lonely_threads ||
          (taps >= tuning.least_taps_to_split && (is_idle || reads_far_apart));
 }
 

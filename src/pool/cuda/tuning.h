@@ -23,6 +23,9 @@ struct Tuning {
   double least_planar_stride_to_split = 9;  // Halved 8 at 1.50, doubled 4 at 0.68.
   // Against a thread to a window, a team is level at about 54 bytes, takes 0.7 of the time at 76, and 0.2 at 180.
   double least_bytes_of_a_run_to_split = 62;
+  // There a team takes 0.4 to 1.2 of the time in float32 planes, but mostly longer in 16 bits and in volumes.
+  double most_outputs_of_a_row_to_split = 3;
+  double least_taps_to_split_short_rows = 25;
 
   double most_shrinkage_for_columns = 2.25;          // Halved 18 at 1.06, doubled 14 at 1.16.
   double least_shrinkage_for_staged_columns = 0.51;  // Halved none, doubled none.
