@@ -43,6 +43,12 @@ def cuda():
     return "cuda"
 
 
+def pytest_itemcollected(item):
+    """So that `-k cuda` selects the tests that name it only as a fixture."""
+    if "cuda" in item.fixturenames:
+        item.extra_keyword_matches.add("cuda")
+
+
 @pytest.fixture
 def seeds():
     return lambda count: range(max(int(count * EFFORT), 12))

@@ -141,7 +141,9 @@ def test_messages_that_are_written_out_share_their_sorts_too(cuda):
         return UNFUSED["difference"](UNFUSED["difference"](x, w, s, t) / 1000, w, s, t) / 1000
 
     operators = rewritten(layers, sample(cuda, 70_000))
-    assert operators["millpond.sort_edges.compiled"] == 2 and "millpond.scatter_reduce.compiled" not in operators
+    # Both layers share one sort for their messages, and one for the gradient at each end of an edge.
+    assert (operators["millpond.sort_edges.compiled"], operators["millpond.aggregate.compiled"]) == (3, 6)
+    assert "millpond.scatter_reduce.compiled" not in operators
 
 
 def test_sizes_that_depend_on_data():

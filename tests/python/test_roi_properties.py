@@ -134,7 +134,10 @@ def test_thousands_of_boxes_on_a_small_map(device, method, channels, count):
 def gradient_and_stocks(name, x, boxes, grad, **options):
     """For problems too large for the oracle, torchvision computes in float64."""
     wide = x.double().requires_grad_()
-    expected = getattr(torchvision.ops, name)(wide, boxes.double(), grad.shape[2:], **options)
+    # In deterministic mode its function takes another path, which counts the samples that are off the map.
+    sampling = (options["sampling_ratio"], False) if options else ()
+    expected = getattr(torch.ops.torchvision, name)(wide, boxes.double(), 1.0, *grad.shape[2:], *sampling)
+    expected = expected[0] if name == "roi_pool" else expected
     actual = getattr(millpond, name)(x.requires_grad_(), boxes, grad.shape[2:], **options)
     return torch.autograd.grad(actual, x, grad)[0], array(torch.autograd.grad(expected, wide, grad.double())[0])
 

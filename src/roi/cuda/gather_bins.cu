@@ -317,7 +317,7 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
   if (kTakesMax && !copies && !reads_along_channels && box.x.bin >= kLeastWideBin) {
     team.sync();
     if constexpr (kTakesMax)
-      pool_from_map<kHasOneLane ? 1 : kQuad, kHasOneLane ? 3 : 2, kLanesOfAWideBin>(tiling.numbering, team, pooling,
+      pool_from_map<kHasOneLane ? 1 : kQuad, kHasOneLane ? 4 : 2, kLanesOfAWideBin>(tiling.numbering, team, pooling,
                                                                                     image);
   } else if constexpr (kHasOneLane) {
     team.sync();
