@@ -1,14 +1,19 @@
-"""Prints how a training step's time, and on a GPU its peak memory, grow when a problem is ten times as large."""
+"""Prints how a training step's time, and on a GPU its peak memory, grow when a problem is ten times as large.
+
+The floor is a plain copy of the same bytes, which grows by more than ten if only the smaller problem fits in a cache.
+"""
 
 from collections.abc import Callable
 
 import torch
 
+import millpond
 from millpond._bench import workloads
 from millpond._bench.clock import Clock
-from millpond._bench.contest import peak_megabytes, steps_of
+from millpond._bench.contest import floors, peak_megabytes, steps_of
 
 CPU_SHRINK = 16
+TRIES = 15  # The best counts, as the first several may grow the heap and wait for fresh pages.
 GROWING: dict[str, Callable[[int], workloads.Workload]] = {
     "max_pool2d, batch": lambda n: workloads.pool("", "max_pool2d", (128 * n, 64, 112, 112), 3, 2, 1),
     "avg_pool2d, width": lambda n: workloads.pool("", "avg_pool2d", (128, 96, 56, 56 * n), 3, 1, 1),
@@ -24,8 +29,13 @@ GROWING: dict[str, Callable[[int], workloads.Workload]] = {
 
 def cost(clock: Clock, workload: workloads.Workload) -> dict[str, float]:
     is_cuda = clock.device == "cuda"
-    step = steps_of(workload.make(clock.device, torch.float32, "nchw", 1 if is_cuda else CPU_SHRINK))["train"]
-    return {"time": clock.median(step)} | ({"memory": peak_megabytes(step)} if is_cuda else {})
+    problem = workload.make(clock.device, torch.float32, "nchw", 1 if is_cuda else CPU_SHRINK)
+    step, output = steps_of(problem)["train"], problem.call(millpond, *problem.inputs)
+    times = {
+        "time": min(clock.once(step) for _ in range(TRIES)),
+        "floor": floors(clock, problem, output.nbytes)["train"],
+    }
+    return times | ({"memory": peak_megabytes(step)} if is_cuda else {})
 
 
 if __name__ == "__main__":
