@@ -14,6 +14,11 @@ bool has_long_runs(const Problem& problem) {
   return is_large ? runs >= 0.5 : runs >= 1 && p.x.stride >= p.x.taps;
 }
 
+// Going backward a run is only filled.
+bool has_runs_to_fill(const Problem& problem) {
+  return shortest_run(problem) >= tuning.least_run_to_fill || has_long_runs(problem);
+}
+
 bool has_long_runs_if_mirrored(const Problem& problem) { return has_long_runs(mirrored(problem)); }
 
 bool has_long_rows_of_pixels(const Problem& problem) {
@@ -89,9 +94,13 @@ constexpr PoolRule kForward[] = {
 };
 
 constexpr PoolRule kAverageBackward[] = {
-    kRuns,   {kSplitRunsMirrored, has_long_runs_if_mirrored, "at a stride of 1 the gradient is an average too"},
-    kTiles,  kChannels,
-    kStaged, last_resort(kPortable)};
+    {kSplitRuns, has_runs_to_fill, "windows do not overlap, and vectors lie along their rows"},
+    {kSplitRunsMirrored, has_long_runs_if_mirrored, "at a stride of 1 the gradient is an average too"},
+    kTiles,
+    kChannels,
+    kStaged,
+    last_resort(kPortable),
+};
 
 // For a C++ caller who lends no workspace. These need less of it, and mostly none.
 constexpr PoolRule kWithoutWorkspace[] = {
