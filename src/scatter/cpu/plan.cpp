@@ -154,7 +154,8 @@ void run_table(const Context& context, const Problem& given) {
   // The cuts that share a table cannot show in a sum, so they may follow the number of threads.
   constexpr Long kMembersPerCell = 8;
   constexpr Long kLeastMembers = 1 << 14;
-  constexpr Long kLeastColumns = 16;
+  // A task starts afresh on its columns of each row, so a narrow cut takes twice the work, and wants more threads.
+  constexpr Long kWideCut = 64, kNarrowCut = 16;
   const Params& p = given.params;
   const Long members = p.entries * given.lanes();
   const double cycles = 4 * static_cast<double>(members);
@@ -167,14 +168,15 @@ void run_table(const Context& context, const Problem& given) {
                    nullptr,
                    0,
                    PushTableJob::Phase::kClear};
-  const Long apart = p.outer * job.before.length * greater<Long>(job.after.length / kLeastColumns, 1);
+  const Long apart = p.outer * job.before.length * greater<Long>(job.after.length / kWideCut, 1);
   const Long repaid =
       greater<Long>(p.entries / (kMembersPerCell * p.slots), apart == 1 && p.entries >= 3 * p.slots ? 2 : 1);
   const Long copies = lesser(lesser(repaid, members / kLeastMembers), cpu::kEnoughTasks / apart);
   job.along.parts = clamped<Long>(copies, 1, job.along.length);
   const Long wanted = ceil_div(cpu::threads_for(cycles), p.outer * job.along.parts);
   job.before.parts = lesser(job.before.length, 8 * wanted);
-  job.after.parts = clamped<Long>(job.after.length / kLeastColumns, 1, ceil_div(wanted, job.before.parts));
+  const Long least_columns = wanted <= 2 || members < 16 * kLeastMembers ? kWideCut : kNarrowCut;
+  job.after.parts = clamped<Long>(job.after.length / least_columns, 1, ceil_div(wanted, job.before.parts));
 
   const bool has_batches =
       p.outer * job.along.parts * job.after.length == 1 && job.before.length * p.keying.limit == p.slots;
