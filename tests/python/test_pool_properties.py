@@ -43,6 +43,7 @@ STYLES = {
     "split_windows": ["runs"],
     "split_runs": ["runs"],
     "split_runs_mirrored": ["unit_strides"],
+    "spread_rows": ["undilated", "undilated", "long", "disjoint", "runs"],
     "split_pixels": ["any", "long", "runs"],
     "select_runs": ["runs"],
     "select_disjoint": ["disjoint"],

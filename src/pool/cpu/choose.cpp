@@ -37,6 +37,16 @@ bool has_long_rows_of_few_taps(const Problem& problem) {
          p.x.outputs >= tuning.least_outputs_of_a_row * (1 + padded);
 }
 
+// A task takes one plane, which has to be worth starting. But a tile of many planes holds little of each, and large
+// windows then leave it mostly margin.
+bool has_rows_to_spread(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool has_large_windows = p.placement == kSliding && kernel_volume(problem) >= tuning.least_taps_to_spread;
+  return p.x.length >= tuning.least_row_to_spread &&
+         (p.batch * p.channels < tuning.least_planes_to_fill_a_tile || has_large_windows ||
+          input_plane(&p) >= tuning.least_plane_to_spread);
+}
+
 // Counts the steps for one output. A pass has its taps, for each line that it has per line of outputs.
 bool shares_taps(const Problem& problem) {
   const Params& p = problem.params;
@@ -96,6 +106,7 @@ constexpr PoolRule kForward[] = {
 constexpr PoolRule kAverageBackward[] = {
     {kSplitRuns, has_runs_to_fill, "windows do not overlap, and vectors lie along their rows"},
     {kSplitRunsMirrored, has_long_runs_if_mirrored, "at a stride of 1 the gradient is an average too"},
+    {kSpreadRows, has_rows_to_spread, "planes are few or large, and vectors lie along their rows"},
     kTiles,
     kChannels,
     kStaged,

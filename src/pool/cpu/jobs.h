@@ -69,12 +69,19 @@ struct GatherStripsJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
+// For simd/spread_row.h: in how many windows each input lies at least, and the shares that a row needs room for.
+MP_FN Long segment_depth(const Params& p) { return p.placement == kSliding ? p.x.taps / p.x.stride : 1; }
+MP_FN Long spread_cells(const Params& p, Long written) {
+  return segment_depth(p) + written + 2 * cpu::kCacheLine / Long{sizeof(float)};
+}
+
 struct SlideTilesJob {
   Problem problem;
   Blocks blocks;
   Five most_read;
   Long tile_pixels;
   bool has_few_channels;  // They are not padded to a vector, so that a pass across rows has its lanes along the rows.
+  bool spreads_rows;      // A block has one channel, and the pass along its rows has its lanes there too.
 
   template <cpu::Isa>
   void run(Range<Long> tasks, char* scratch) const;
@@ -168,7 +175,7 @@ struct PushWinnersJob {
 };
 
 // plan_windows.cpp
-extern const Kernel<Problem> kGatherChannels, kGatherChannelsStaged, kGatherStrips, kSlideTiles, kGatherPowers;
+extern const Kernel<Problem> kGatherChannels, kGatherChannelsStaged, kGatherStrips, kSlideTiles, kSpreadRows, kGatherPowers;
 
 // plan_rows.cpp
 extern const Kernel<Problem> kSplitRuns, kSplitRunsMirrored, kSplitPixels, kGatherRows, kGatherDrawnWindows;

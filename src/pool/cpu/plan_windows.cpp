@@ -175,8 +175,29 @@ void run_tiles(const Context& context, const Problem& given) {
   const Blocks blocks{written_shape(problem), size, problem.params.input.c == 1};
   const bool has_few = has_few_channels(problem);
   run_blocks(context, has_few ? cpu::best_isa() : isa_for_channels(problem),
-             SlideTilesJob{problem, blocks, read, largest_stage(size, read), has_few},
+             SlideTilesJob{problem, blocks, read, largest_stage(size, read), has_few, false},
              separable_pixels(problem, size, read));
+}
+
+std::optional<Five> block_of_rows(const Problem& problem) {
+  return tiled_block(problem, 1, separable_pixels, cpu::kTileBytes);
+}
+
+bool spread_applies(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool has_segments = p.placement == kSliding ? p.x.taps <= kMostSide : p.x.outputs <= p.x.length;
+  return has_segments && p.input.x == 1 && lanes_can_serve(problem) && block_of_rows(problem);
+}
+
+// Consecutive tasks take the same block of each plane, so that they share its tables.
+void run_spread(const Context& context, const Problem& given) {
+  const Problem problem = with_images_as_channels(given);
+  const Five size = block_of_rows(problem).value_or(Five{});
+  const Five read = read_for(problem, size);
+  const Long two_lists = 2 * cpu::whole_lines(size.x * Long{sizeof(int)}) / wide_bytes(problem.dtype);
+  run_blocks(context, cpu::best_isa(),
+             SlideTilesJob{problem, {problem.input_shape(), size, true}, read, largest_stage(size, read), true, true},
+             separable_pixels(problem, size, read) + two_lists + spread_cells(problem.params, size.x));
 }
 
 bool powers_applies(const Problem& problem) {
@@ -196,6 +217,7 @@ const Kernel<Problem> kGatherChannels = {"gather_channels", direct_applies, run_
 const Kernel<Problem> kGatherChannelsStaged = {"gather_channels_staged", staged_applies, run_staged};
 const Kernel<Problem> kGatherStrips = {"gather_strips", strips_applies, run_strips};
 const Kernel<Problem> kSlideTiles = {"slide_tiles", tiles_applies, run_tiles};
+const Kernel<Problem> kSpreadRows = {"spread_rows", spread_applies, run_spread};
 const Kernel<Problem> kGatherPowers = {"gather_powers", powers_applies, run_powers};
 
 }  // namespace millpond::pool::tuned

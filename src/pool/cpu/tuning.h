@@ -16,6 +16,9 @@ struct Tuning {
   // For each that meets padding, and one more.
   double least_outputs_of_a_row = 64;           // Halved 16 at 1.27, doubled 10 at 0.77.
   double most_channels_to_slide_backward = 16;  // Halved 2 at 0.89, doubled 5 at 1.26.
+  double least_row_to_spread = 8;
+  double least_plane_to_spread = 8192;
+  double least_taps_to_spread = 256;
   // In the time of one tap.
   double steps_to_start_a_line = 3;  // Halved 17 at 1.32, doubled 45 at 1.13.
   double steps_to_move_a_pixel = 3;  // Halved 58 at 1.10, doubled 16 at 1.29.

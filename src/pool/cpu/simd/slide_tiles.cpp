@@ -1,8 +1,9 @@
 // Max and average pooling and the average's gradient, one axis at a time, with a vector's lanes along the channels.
+// With few channels, or as spread_rows, they lie along the rows.
 // Owner:      a task owns a block of the written tensor, which passes back and forth between two tiles.
 // Repeatable: each lane takes an axis's taps in order. A maximum starts with x, so ties go as in row-major order.
 // Cost:       the sum of a window's sides, not their product; and moving the block in and out, whatever its layout.
-#include "pool/cpu/simd/spans.h"
+#include "pool/cpu/simd/spread_row.h"
 #include "runtime/cpu/simd/maxima.h"
 
 namespace millpond::pool::tuned {
@@ -68,7 +69,7 @@ MP_FN void reduce_line(const Spans<W>& axis, Long written, Long inner, Tile<W> f
 template <class W>
 class Passes {
  public:
-  Passes(const SlideTilesJob& job, char* scratch) : tile_(take_tile(job, scratch)), spare_(take_tile(job, scratch)) {}
+  Passes(const SlideTilesJob& job, char*& scratch) : tile_(take_tile(job, scratch)), spare_(take_tile(job, scratch)) {}
 
   void start(Five size) { size_ = size; }
   [[nodiscard]] Tile<W> tile() const { return tile_; }
@@ -88,12 +89,26 @@ class Passes {
       reduce_line<kPass, W>(axis, written, inner, {from.values + source, from.numbers + source},
                             {to.values + result, to.numbers + result}, finish_for(line));
     }
-    size_.*side = written;
-    tile_ = to;
-    spare_ = from;
+    finish_pass(side, written);
+  }
+
+  // `rows` is a copy too.
+  __attribute__((noinline)) void spread(const RowSpreader<W> rows, Long written, W scale) {
+    const Long lines = size_.z * size_.y, read = size_.x;
+    const W* from = tile_.values;
+    W* to = spare_.values;
+    for (Long line = 0; line < lines; ++line) rows.spread(from + line * read, scale, to + line * written);
+    finish_pass(&Five::x, written);
   }
 
  private:
+  void finish_pass(Long Five::*side, Long written) {
+    size_.*side = written;
+    const Tile<W> read = tile_;
+    tile_ = spare_;
+    spare_ = read;
+  }
+
   static Tile<W> take_tile(const SlideTilesJob& job, char*& scratch) {
     const Long cells = job.tile_pixels * job.blocks.size.c + kLanes<W>;
     return {take<W>(scratch, cells), take<Rank<W>>(scratch, job.problem.params.recorded == kNoPositions ? 0 : cells)};
@@ -116,9 +131,14 @@ void reduce_across_rows(const Params& p, const Tables<W>& tables, Five size, Pas
 }
 
 template <class W>
+W fixed_divisor(const Params& p) {
+  return p.divisor.fixed != 0 ? static_cast<W>(p.divisor.fixed) : 1;
+}
+
+template <class W>
 void reduce_block(const Problem& problem, const Tables<W>& tables, Five size, Passes<W>& passes) {
   const Params& p = problem.params;
-  const W fixed = p.divisor.fixed != 0 ? static_cast<W>(p.divisor.fixed) : 1;
+  const W fixed = fixed_divisor<W>(p);
   if (problem.operation == Operation::kAverage || problem.operation == Operation::kLp) {
     reduce_across_rows<Pass::kSum>(p, tables, size, passes);
     const bool narrow = is_narrow(problem);
@@ -146,12 +166,20 @@ void pool_blocks(const SlideTilesJob& job, Range<Long> tasks, char* scratch) {
   const Problem& problem = job.problem;
   Tables<W> tables(problem, job.blocks.size, job.most_read, scratch);
   Passes<W> passes(job, scratch);
+  RowSpreader<W> rows(problem.params, job.spreads_rows ? job.blocks.size.x : 0, scratch);
+  tables.x.lists_inputs = !job.spreads_rows;
   for (Long task = tasks.begin; task < tasks.end; ++task) {
     const Extents at = tables.cover(problem, job.blocks, task, [](Long Five::* /*side*/, Five /*read*/) { return 1; });
     const Long lanes = job.has_few_channels ? at.size.c : ceil_div<Long>(at.size.c, kLanes<W>) * kLanes<W>;
     load_source(problem, at, passes.tile().values, lanes);
     passes.start({1, lanes, at.size_read.z, at.size_read.y, at.size_read.x});
-    reduce_block(problem, tables, at.size, passes);
+    if (job.spreads_rows) {
+      rows.cover(tables.x, {at.first.x, at.first.x + at.size.x});
+      passes.spread(rows, at.size.x, 1 / fixed_divisor<W>(problem.params));
+      reduce_across_rows<Pass::kShares>(problem.params, tables, at.size, passes);
+    } else {
+      reduce_block(problem, tables, at.size, passes);
+    }
     store_results(problem, at, passes.tile().values, passes.tile().numbers, passes.spare(), lanes);
   }
 }

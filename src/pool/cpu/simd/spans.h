@@ -17,6 +17,7 @@ struct Spans {
   Long step = 0;        // Between taps.
   int number_step = 0;  // What a tap adds to the position.
   Long first = -1;      // The written coordinate that the table starts at.
+  bool lists_inputs = true;  // Going backward. Otherwise only the outputs are listed.
 
   Spans(char*& scratch, Long written, Long gradients)
       : spans(simd::take<Span>(scratch, written)),
@@ -72,7 +73,7 @@ struct Spans {
         weights[output - read.begin] = 1 / static_cast<W>(counted(p, window));
       }
     }
-    for (Long input = inputs.begin; input < inputs.end; ++input) {
+    for (Long input = inputs.begin; lists_inputs && input < inputs.end; ++input) {
       const Range<Long> near = outputs_near(p.placement, axis, input);
       const Long from = lesser(near.begin, read.end) - read.begin;
       spans[input - first] = {from * stride, static_cast<int>(greater<Long>(near.end - near.begin, 0)),
