@@ -36,7 +36,7 @@ STYLES = {
     "gather_slabs": ["any", "any", "disjoint"],
     "gather_strips": ["any", "runs"],
     "gather_channels": MIXED,
-    "gather_rows": ["any", "any", "small", "undilated"],
+    "gather_rows": ["any", "any", "small", "undilated", "long"],
     "slide_lines": ["unit_strides"],
     "slide_tiles": ["unit_strides"],
     "slide_axes": ["undilated", "long", "long"],

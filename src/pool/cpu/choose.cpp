@@ -11,7 +11,8 @@ bool has_long_runs(const Problem& problem) {
   const double runs = shortest_run(problem) / tuning.least_run_to_split;
   const bool is_large = kernel_volume(problem) >= tuning.least_taps_to_split;
   if (p.batch * p.channels >= tuning.least_planes_to_fill_a_tile) return is_large && runs >= 1;
-  return is_large ? runs >= 0.5 : runs >= 1 && p.x.stride >= p.x.taps;
+  const bool outgrows_gather_rows = p.rank == 1 && p.x.taps > kPlacesInByte;
+  return is_large || outgrows_gather_rows ? runs >= 0.5 : runs >= 1 && p.x.stride >= p.x.taps;
 }
 
 // Going backward a run is only filled.
@@ -26,15 +27,16 @@ bool has_long_rows_of_pixels(const Problem& problem) {
          reads_little_twice(problem);
 }
 
-// A tile costs two transpositions, and wants many planes. But it shares the taps of large windows, and short rows
-// leave lanes idle.
+// A tile costs two transpositions, and wants many planes. But it shares the taps of large windows that overlap across
+// rows, and short rows leave lanes idle.
 bool has_long_rows_of_few_taps(const Problem& problem) {
   const Params& p = problem.params;
   const bool has_few_planes = p.batch * p.channels < tuning.least_planes_to_fill_a_tile;
   const Long padded = ceil_div(p.x.before, p.x.stride) + ceil_div(p.x.after, p.x.stride);
-  return kernel_volume(problem) <=
-             (has_few_planes ? tuning.most_taps_along_rows_of_few_planes : tuning.most_taps_along_rows) &&
-         p.x.outputs >= tuning.least_outputs_of_a_row * (1 + padded);
+  if (p.x.outputs < tuning.least_outputs_of_a_row * (1 + padded)) return false;
+  if (has_few_planes && p.y.taps <= p.y.stride && p.z.taps <= p.z.stride) return true;
+  return p.x.stride <= 2 && kernel_volume(problem) <= (has_few_planes ? tuning.most_taps_along_rows_of_few_planes
+                                                                      : tuning.most_taps_along_rows);
 }
 
 // A task takes one plane, which has to be worth starting. But a tile of many planes holds little of each, and large
@@ -75,8 +77,15 @@ bool writes_vectors(const Problem& problem) { return !problem.writes_input_side(
 
 Long lanes_within(Long adjacent) { return cpu::vector_bytes(cpu::isa_within(4 * adjacent)) / 4; }
 
+// Vectors along the channels take a step for each pixel of the input, however few of its lanes have a winner.
+bool keeps_lanes_busy(const Problem& problem) {
+  const Params& p = problem.params;
+  if (p.input.c != 1 || p.channels == 1 || pixel_bytes(problem) > cpu::kCacheLine) return true;
+  return p.channels >= tuning.least_channels_to_gather_winners && p.channels * output_plane(&p) >= input_plane(&p);
+}
+
 bool has_few_taps_for_its_channels(const Problem& problem) {
-  return writes_vectors(problem) &&
+  return writes_vectors(problem) && keeps_lanes_busy(problem) &&
          kernel_volume(problem) < tuning.channel_taps_per_push * lanes_within(problem.params.channels);
 }
 
@@ -122,7 +131,7 @@ constexpr PoolRule kWithoutWorkspace[] = {
 };
 
 constexpr PoolRule kMaxBackward[] = {
-    {kSelectDisjoint, always, "an input has one window, so nothing is summed"},
+    {kSelectDisjoint, keeps_lanes_busy, "an input has one window, so nothing is summed"},
     {kGatherChannels, has_few_taps_for_its_channels, "windows are small, and vectors lie along the channels"},
     {kGatherRowsBackward, has_few_taps_for_its_rows, "windows are small, and vectors lie along the rows"},
     {kPushWinners, always, "an output takes one step, whatever the window"},

@@ -175,7 +175,8 @@ struct PushWinnersJob {
 };
 
 // plan_windows.cpp
-extern const Kernel<Problem> kGatherChannels, kGatherChannelsStaged, kGatherStrips, kSlideTiles, kSpreadRows, kGatherPowers;
+extern const Kernel<Problem> kGatherChannels, kGatherChannelsStaged, kGatherStrips, kSlideTiles, kSpreadRows,
+    kGatherPowers;
 
 // plan_rows.cpp
 extern const Kernel<Problem> kSplitRuns, kSplitRunsMirrored, kSplitPixels, kGatherRows, kGatherDrawnWindows;

@@ -71,7 +71,7 @@ bool rows_applies(const Problem& problem) {
   const Params& p = problem.params;
   const Range<Long> whole = whole_windows(p.x);
   const bool has_rows = p.input.x == 1 && p.output.x == 1 && (p.recorded == kNoPositions || p.positions.x == 1);
-  return p.placement == kSliding && p.x.stride <= 2 && has_rows && kernel_volume(problem) <= kPlacesInByte &&
+  return p.placement == kSliding && has_rows && kernel_volume(problem) <= kPlacesInByte &&
          (whole.end - whole.begin) * wide_bytes(problem.dtype) >= cpu::vector_bytes(cpu::Isa::kBaseline) &&
          lanes_can_serve(problem) && every_window_has_input(p);
 }
@@ -80,7 +80,8 @@ void run_rows(const Context& context, const Problem& problem) {
   const Range<Long> whole = whole_windows(problem.params.x);
   const GatherRowsJob job{problem, whole, ceil_div(whole.end - whole.begin, kMostSide)};
   cpu::run_job(context, cpu::isa_within((whole.end - whole.begin) * wide_bytes(problem.dtype)), job,
-               problem.outputs() / problem.params.x.outputs * job.parts, rough_cycles(problem));
+               problem.outputs() / problem.params.x.outputs * job.parts,
+               problem.params.x.stride > 2 ? all_taps(problem) : rough_cycles(problem));
 }
 
 bool drawn_applies(const Problem& problem) {

@@ -67,11 +67,11 @@ cpu::Isa isa_for_channels(const Problem& problem) {
 using TilePixels = Long (*)(const Problem&, Five, Five);
 
 template <class Job>
-void run_blocks(const Context& context, cpu::Isa isa, const Job& job, Long tile_pixels) {
+void run_blocks(const Context& context, cpu::Isa isa, const Job& job, Long tile_pixels, double slowdown = 1) {
   const Problem& problem = job.problem;
   const Long bytes = table_bytes(problem, job.blocks.size, read_for(problem, job.blocks.size)) +
                      tile_pixels * job.blocks.size.c * wide_bytes(problem.dtype) + 8 * cpu::kCacheLine;
-  cpu::run_job(context, isa, job, Problem::volume(job.blocks.counts()), rough_cycles(problem), bytes);
+  cpu::run_job(context, isa, job, Problem::volume(job.blocks.counts()), slowdown * rough_cycles(problem), bytes);
 }
 
 Long window_pixels(const Problem& problem) { return pixels_of(read_for(problem, {1, 1, 1, 1, 1})); }
@@ -169,6 +169,7 @@ bool tiles_applies(const Problem& given) {
 }
 
 void run_tiles(const Context& context, const Problem& given) {
+  constexpr double kSlowdownOfIdleLanes = 4;
   const Problem problem = with_images_as_channels(given);
   const Five size = separable_block(problem).value_or(Five{});
   const Five read = read_for(problem, size);
@@ -176,7 +177,7 @@ void run_tiles(const Context& context, const Problem& given) {
   const bool has_few = has_few_channels(problem);
   run_blocks(context, has_few ? cpu::best_isa() : isa_for_channels(problem),
              SlideTilesJob{problem, blocks, read, largest_stage(size, read), has_few, false},
-             separable_pixels(problem, size, read));
+             separable_pixels(problem, size, read), has_few ? kSlowdownOfIdleLanes : 1);
 }
 
 std::optional<Five> block_of_rows(const Problem& problem) {

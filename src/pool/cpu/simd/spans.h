@@ -13,10 +13,10 @@ struct Spans {
   W* weights;    // Of each gradient that is read, in an average.
   int* origins;  // Of its window, as a number, in a maximum.
   Range<Long> read{};
-  Long stride = 0;      // Of the source.
-  Long step = 0;        // Between taps.
-  int number_step = 0;  // What a tap adds to the position.
-  Long first = -1;      // The written coordinate that the table starts at.
+  Long stride = 0;           // Of the source.
+  Long step = 0;             // Between taps.
+  int number_step = 0;       // What a tap adds to the position.
+  Long first = -1;           // The written coordinate that the table starts at.
   bool lists_inputs = true;  // Going backward. Otherwise only the outputs are listed.
 
   Spans(char*& scratch, Long written, Long gradients)
@@ -65,20 +65,26 @@ struct Spans {
   void list_outputs(const Params& p, Axis<Long> axis, Range<Long> inputs, Long unit) {
     read.begin = lesser(outputs_near(p.placement, axis, inputs.begin).begin, axis.outputs);
     read.end = greater(outputs_near(p.placement, axis, inputs.end - 1).end, read.begin);
+    // An input's span starts at the first window that ends after it, and stops at the first that begins after it.
+    Long started = inputs.begin, stopped = inputs.begin;
+    const auto pass_window = [&](Long output, Range<Long> held) {
+      if (!lists_inputs) return;
+      const int number = static_cast<int>(output - read.begin);
+      for (; started < lesser(held.end, inputs.end); ++started)
+        spans[started - first] = {number * stride, 0, number, 1};
+      for (; stopped < lesser(held.begin, inputs.end); ++stopped)
+        spans[stopped - first].count = number - spans[stopped - first].first;
+    };
     for (Long output = read.begin; output < read.end; ++output) {
       const Window<Long> window = window_at(p.placement, axis, output);
+      pass_window(output, {window.origin, window.origin + window.real.end});
       if (p.recorded == kPlaces) {
         origins[output - read.begin] = static_cast<int>((window.origin - first) * unit);
       } else {
         weights[output - read.begin] = 1 / static_cast<W>(counted(p, window));
       }
     }
-    for (Long input = inputs.begin; lists_inputs && input < inputs.end; ++input) {
-      const Range<Long> near = outputs_near(p.placement, axis, input);
-      const Long from = lesser(near.begin, read.end) - read.begin;
-      spans[input - first] = {from * stride, static_cast<int>(greater<Long>(near.end - near.begin, 0)),
-                              static_cast<int>(from), 1};
-    }
+    pass_window(read.end, {inputs.end, inputs.end});
   }
 };
 
