@@ -75,7 +75,7 @@ def file_of(entry: _core.Listed) -> pathlib.Path:
     """It has the kernel's name without its ending, and `_backward` if the gradient has a file of its own."""
     stem = entry.kernel.removesuffix("_staged").removesuffix("_strided").removesuffix("_mirrored")
     names = [f"{stem}_backward"] * entry.operation.endswith("backward") + [stem]
-    found = [path for name in names for path in (ROOT / "src" / entry.family / entry.device).rglob(f"{name}.c*")]
+    found = [path for name in names for path in (ROOT / "src" / entry.family / entry.device).rglob(f"{name}.[ch]*")]
     if not found:
         raise SystemExit(f"{entry.family} has no file for its {entry.device} kernel {entry.kernel}")
     return found[0]

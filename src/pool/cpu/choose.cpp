@@ -11,6 +11,10 @@ bool has_long_runs(const Problem& problem) {
   const double runs = shortest_run(problem) / tuning.least_run_to_split;
   const bool is_large = kernel_volume(problem) >= tuning.least_taps_to_split;
   if (p.batch * p.channels >= tuning.least_planes_to_fill_a_tile) return is_large && runs >= 1;
+  // A maximum's tile is reduced along the rows first, with no vectors at all.
+  if (problem.operation == Operation::kMax && p.rank > 1 && reads_little_twice(problem) &&
+      kernel_volume(problem) >= tuning.least_taps_to_split_a_maximum && runs >= 0.125)
+    return true;
   const bool outgrows_gather_rows = p.rank == 1 && p.x.taps > kPlacesInByte;
   return is_large || outgrows_gather_rows ? runs >= 0.5 : runs >= 1 && p.x.stride >= p.x.taps;
 }
@@ -34,6 +38,7 @@ bool has_long_rows_of_few_taps(const Problem& problem) {
   const bool has_few_planes = p.batch * p.channels < tuning.least_planes_to_fill_a_tile;
   const Long padded = ceil_div(p.x.before, p.x.stride) + ceil_div(p.x.after, p.x.stride);
   if (p.x.outputs < tuning.least_outputs_of_a_row * (1 + padded)) return false;
+  if (p.rank == 1 && p.batch * p.channels < tuning.least_sequences_to_stage) return true;
   if (has_few_planes && p.y.taps <= p.y.stride && p.z.taps <= p.z.stride) return true;
   return p.x.stride <= 2 && kernel_volume(problem) <= (has_few_planes ? tuning.most_taps_along_rows_of_few_planes
                                                                       : tuning.most_taps_along_rows);
@@ -84,9 +89,12 @@ bool keeps_lanes_busy(const Problem& problem) {
   return p.channels >= tuning.least_channels_to_gather_winners && p.channels * output_plane(&p) >= input_plane(&p);
 }
 
+// Vectors that make no group share nothing of a tap's work.
 bool has_few_taps_for_its_channels(const Problem& problem) {
+  const Long channels = problem.params.channels, lanes = lanes_within(channels);
+  const Long cost_of_a_tap = channels < cpu::kGroup * lanes ? 2 : 1;
   return writes_vectors(problem) && keeps_lanes_busy(problem) &&
-         kernel_volume(problem) < tuning.channel_taps_per_push * lanes_within(problem.params.channels);
+         cost_of_a_tap * kernel_volume(problem) < tuning.channel_taps_per_push * lanes;
 }
 
 bool has_few_taps_for_its_rows(const Problem& problem) {

@@ -69,7 +69,7 @@ struct GatherStripsJob {
   void run(Range<Long> tasks, char* scratch) const;
 };
 
-// For simd/spread_row.h: in how many windows each input lies at least, and the shares that a row needs room for.
+// For simd/spread_rows.h: in how many windows each input lies at least, and the shares that a row needs room for.
 MP_FN Long segment_depth(const Params& p) { return p.placement == kSliding ? p.x.taps / p.x.stride : 1; }
 MP_FN Long spread_cells(const Params& p, Long written) {
   return segment_depth(p) + written + 2 * cpu::kCacheLine / Long{sizeof(float)};

@@ -6,12 +6,12 @@
 namespace millpond::roi::tuned {
 
 struct Tuning {
-  double least_channels_to_stage = 2;             // Halved 34 at 1.23, doubled 57 at 1.52.
-  double least_channels_to_stage_rectangles = 8;  // Halved 6 at 1.33, doubled none.
+  double least_channels_to_stage = 2;             // Halved 52 at 1.14, doubled 77 at 1.40.
+  double least_channels_to_stage_rectangles = 8;  // Halved 11 at 1.41, doubled 2 at 0.88.
   // Of each element of the map, whose pixels are adjacent or not.
-  double least_reads_to_stage_rows = 0.25;        // Halved 25 at 1.01, doubled 20 at 1.21.
-  double least_reads_to_stage = 0.5;              // Halved 6 at 1.64, doubled 14 at 1.00.
-  double least_sensitive_channels_for_lists = 2;  // Halved 4 at 1.06, doubled 4 at 2.62.
+  double least_reads_to_stage_rows = 0.25;        // Halved 36 at 0.98, doubled 38 at 1.25.
+  double least_reads_to_stage = 0.5;              // Halved 12 at 1.30, doubled 16 at 1.00.
+  double least_sensitive_channels_for_lists = 2;  // Halved 12 at 0.87, doubled 6 at 1.70.
 };
 
 inline Tuning tuning;

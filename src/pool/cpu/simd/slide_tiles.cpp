@@ -3,7 +3,7 @@
 // Owner:      a task owns a block of the written tensor, which passes back and forth between two tiles.
 // Repeatable: each lane takes an axis's taps in order. A maximum starts with x, so ties go as in row-major order.
 // Cost:       the sum of a window's sides, not their product; and moving the block in and out, whatever its layout.
-#include "pool/cpu/simd/spread_row.h"
+#include "pool/cpu/simd/spread_rows.h"
 #include "runtime/cpu/simd/maxima.h"
 
 namespace millpond::pool::tuned {
