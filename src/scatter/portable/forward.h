@@ -85,7 +85,8 @@ MP_FN Stretch next_stretch(unsigned begin, unsigned end, int levels, int chunk_b
 template <class T, int kLanes, class In, class Order, class Chunks, class P>
 MP_FN Array<Partial<Wide<T>>, kLanes> reduce_members(int reduce, In src, Order order, Chunks chunks, P p, Three first,
                                                      Range<Long> members, int levels) {
-  const In rows = src + walked_offsets(p, first.outer).to + first.outer * p->src.outer;
+  // An offset, not a pointer: an empty `src` may be null.
+  const Long rows = walked_offsets(p, first.outer).to + first.outer * p->src.outer;
   Array<Partial<Wide<T>>, kLanes> totals;
   MP_UNROLL
   for (int n = 0; n < kLanes; ++n) totals.at[n] = no_members<Wide<T>>(reduce);
@@ -97,7 +98,7 @@ MP_FN Array<Partial<Wide<T>>, kLanes> reduce_members(int reduce, In src, Order o
       T row[kLanes];
       MP_UNROLL
       for (int n = 0; n < kLanes; ++n)
-        row[n] = rows[entry * p->src.row + lane_of_run<T>(p, first, n).inner * p->src.inner];
+        row[n] = src[rows + entry * p->src.row + lane_of_run<T>(p, first, n).inner * p->src.inner];
       MP_UNROLL
       for (int n = 0; n < kLanes; ++n)
         totals.at[n] = combine(reduce, totals.at[n], partial_of_src(reduce, p->options, widen(row[n]), entry));
