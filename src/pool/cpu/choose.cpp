@@ -1,23 +1,32 @@
 // Which pooling kernel runs on the CPU. First match wins.
+#include <limits>
+
 #include "pool/cpu/planning.h"
 #include "pool/cpu/tuning.h"
 
 namespace millpond::pool::tuned {
 namespace {
 
-// Each window ends with a reduction across the lanes. With few planes, though, a staged tile leaves lanes idle.
-bool has_long_runs(const Problem& problem) {
+// They leave lanes idle in a staged tile.
+bool has_few_planes(const Params& p) { return p.batch * p.channels < tuning.least_planes_to_fill_a_tile; }
+
+// The shortest run that repays a window's reduction across the lanes. It is shorter where other kernels do badly.
+double least_run_to_split(const Problem& problem) {
+  constexpr double kNever = std::numeric_limits<double>::infinity();
   const Params& p = problem.params;
-  const double runs = shortest_run(problem) / tuning.least_run_to_split;
+  const double usual = tuning.least_run_to_split;
   const bool is_large = kernel_volume(problem) >= tuning.least_taps_to_split;
-  if (p.batch * p.channels >= tuning.least_planes_to_fill_a_tile) return is_large && runs >= 1;
-  // A maximum's tile is reduced along the rows first, with no vectors at all.
-  if (problem.operation == Operation::kMax && p.rank > 1 && reads_little_twice(problem) &&
-      kernel_volume(problem) >= tuning.least_taps_to_split_a_maximum && runs >= 0.125)
-    return true;
+  if (!has_few_planes(p)) return is_large ? usual : kNever;
+  const bool would_slide_without_vectors = problem.operation == Operation::kMax && p.rank > 1 &&
+                                           reads_little_twice(problem) &&
+                                           kernel_volume(problem) >= tuning.least_taps_to_split_a_maximum;
+  if (would_slide_without_vectors) return usual / 8;
   const bool outgrows_gather_rows = p.rank == 1 && p.x.taps > kPlacesInByte;
-  return is_large || outgrows_gather_rows ? runs >= 0.5 : runs >= 1 && p.x.stride >= p.x.taps;
+  if (is_large || outgrows_gather_rows) return usual / 2;
+  return p.x.stride >= p.x.taps ? usual : kNever;
 }
+
+bool has_long_runs(const Problem& problem) { return shortest_run(problem) >= least_run_to_split(problem); }
 
 // Going backward a run is only filled.
 bool has_runs_to_fill(const Problem& problem) {
@@ -31,18 +40,23 @@ bool has_long_rows_of_pixels(const Problem& problem) {
          reads_little_twice(problem);
 }
 
-// A tile costs two transpositions, and wants many planes. But it shares the taps of large windows that overlap across
-// rows, and short rows leave lanes idle.
-bool has_long_rows_of_few_taps(const Problem& problem) {
-  const Params& p = problem.params;
-  const bool has_few_planes = p.batch * p.channels < tuning.least_planes_to_fill_a_tile;
+// Short rows leave lanes idle, and windows that meet padding go one at a time.
+bool has_long_rows(const Params& p) {
   const Long padded = ceil_div(p.x.before, p.x.stride) + ceil_div(p.x.after, p.x.stride);
-  if (p.x.outputs < tuning.least_outputs_of_a_row * (1 + padded)) return false;
-  if (p.rank == 1 && p.batch * p.channels < tuning.least_sequences_to_stage) return true;
-  if (has_few_planes && p.y.taps <= p.y.stride && p.z.taps <= p.z.stride) return true;
-  return p.x.stride <= 2 && kernel_volume(problem) <= (has_few_planes ? tuning.most_taps_along_rows_of_few_planes
-                                                                      : tuning.most_taps_along_rows);
+  return p.x.outputs >= tuning.least_outputs_of_a_row * (1 + padded);
 }
+
+// A tile costs two transpositions, and wants many planes. But it shares the taps of large windows that overlap across
+// rows.
+bool repays_a_tile(const Problem& problem) {
+  const Params& p = problem.params;
+  if (p.rank == 1 && p.batch * p.channels < tuning.least_sequences_to_stage) return false;
+  if (has_few_planes(p) && p.y.taps <= p.y.stride && p.z.taps <= p.z.stride) return false;
+  return p.x.stride > 2 || kernel_volume(problem) > (has_few_planes(p) ? tuning.most_taps_along_rows_of_few_planes
+                                                                       : tuning.most_taps_along_rows);
+}
+
+bool suits_rows(const Problem& problem) { return has_long_rows(problem.params) && !repays_a_tile(problem); }
 
 // A task takes one plane, which has to be worth starting. But a tile of many planes holds little of each, and large
 // windows then leave it mostly margin.
@@ -50,8 +64,7 @@ bool has_rows_to_spread(const Problem& problem) {
   const Params& p = problem.params;
   const bool has_large_windows = p.placement == kSliding && kernel_volume(problem) >= tuning.least_taps_to_spread;
   return p.x.length >= tuning.least_row_to_spread &&
-         (p.batch * p.channels < tuning.least_planes_to_fill_a_tile || has_large_windows ||
-          input_plane(&p) >= tuning.least_plane_to_spread);
+         (has_few_planes(p) || has_large_windows || input_plane(&p) >= tuning.least_plane_to_spread);
 }
 
 // Counts the steps for one output. A pass has its taps, for each line that it has per line of outputs.
@@ -112,7 +125,7 @@ constexpr PoolRule kStaged = {kGatherChannelsStaged, always, "a tile turns plane
 constexpr PoolRule kForward[] = {
     kRuns,
     {kSplitPixels, has_long_rows_of_pixels, "windows are huge, and their few channels are interleaved"},
-    {kGatherRows, has_long_rows_of_few_taps, "windows are small, and vectors lie along long rows"},
+    {kGatherRows, suits_rows, "windows are small or planes few, and vectors lie along long rows"},
     kTiles,
     {kGatherStrips, spans_many_pages, "a large window is read in the order of memory"},
     kChannels,

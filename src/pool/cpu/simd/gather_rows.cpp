@@ -1,4 +1,4 @@
-// Small windows on planar tensors, forward, with vectors along the rows. It needs no planes to fill its lanes.
+// Small windows or few planes, forward, with vectors along planar rows. It needs no planes to fill its lanes.
 // Owner:      a task owns a part of a row of the output. Windows that reach into the padding of a row go one at a time.
 // Repeatable: each lane takes its window's taps in row-major order.
 // Cost:       one step per tap and vector, with a shuffle if the stride is 2, and a load per lane if it is more.

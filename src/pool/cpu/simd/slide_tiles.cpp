@@ -130,15 +130,12 @@ void reduce_across_rows(const Params& p, const Tables<W>& tables, Five size, Pas
   if (p.rank > 2) passes.template reduce<kPass>(&Five::z, tables.z, size.z, AsItIs{});
 }
 
+// `rows` is null unless it takes a gradient's pass along x.
 template <class W>
-W fixed_divisor(const Params& p) {
-  return p.divisor.fixed != 0 ? static_cast<W>(p.divisor.fixed) : 1;
-}
-
-template <class W>
-void reduce_block(const Problem& problem, const Tables<W>& tables, Five size, Passes<W>& passes) {
+void reduce_block(const Problem& problem, const Tables<W>& tables, const RowSpreader<W>* rows, Five size,
+                  Passes<W>& passes) {
   const Params& p = problem.params;
-  const W fixed = fixed_divisor<W>(p);
+  const W fixed = p.divisor.fixed != 0 ? static_cast<W>(p.divisor.fixed) : 1;
   if (problem.operation == Operation::kAverage || problem.operation == Operation::kLp) {
     reduce_across_rows<Pass::kSum>(p, tables, size, passes);
     const bool narrow = is_narrow(problem);
@@ -148,9 +145,11 @@ void reduce_block(const Problem& problem, const Tables<W>& tables, Five size, Pa
       return [=](auto sums, Span x) MP_INLINED { return divided(sums, row * static_cast<W>(x.counted), narrow); };
     });
   } else if (problem.writes_input_side()) {
-    passes.template reduce<Pass::kShares>(&Five::x, tables.x, size.x, [scale = 1 / fixed](Long /*line*/) MP_INLINED {
+    const auto scaled = [scale = 1 / fixed](Long /*line*/) MP_INLINED {
       return [=](auto shares, Span /*span*/) MP_INLINED { return shares * scale; };
-    });
+    };
+    rows != nullptr ? passes.spread(*rows, size.x, 1 / fixed)
+                    : passes.template reduce<Pass::kShares>(&Five::x, tables.x, size.x, scaled);
     reduce_across_rows<Pass::kShares>(p, tables, size, passes);
   } else if (p.recorded == kNoPositions) {
     passes.template reduce<Pass::kMax>(&Five::x, tables.x, size.x, AsItIs{});
@@ -173,13 +172,8 @@ void pool_blocks(const SlideTilesJob& job, Range<Long> tasks, char* scratch) {
     const Long lanes = job.has_few_channels ? at.size.c : ceil_div<Long>(at.size.c, kLanes<W>) * kLanes<W>;
     load_source(problem, at, passes.tile().values, lanes);
     passes.start({1, lanes, at.size_read.z, at.size_read.y, at.size_read.x});
-    if (job.spreads_rows) {
-      rows.cover(tables.x, {at.first.x, at.first.x + at.size.x});
-      passes.spread(rows, at.size.x, 1 / fixed_divisor<W>(problem.params));
-      reduce_across_rows<Pass::kShares>(problem.params, tables, at.size, passes);
-    } else {
-      reduce_block(problem, tables, at.size, passes);
-    }
+    if (job.spreads_rows) rows.cover(tables.x, {at.first.x, at.first.x + at.size.x});
+    reduce_block(problem, tables, job.spreads_rows ? &rows : nullptr, at.size, passes);
     store_results(problem, at, passes.tile().values, passes.tile().numbers, passes.spare(), lanes);
   }
 }
