@@ -52,6 +52,7 @@ STYLES = {
     "push_warp_bricks": MIXED,
 }
 ONLY_AVERAGES = ("split_pixels",)
+ONLY_MAXIMA = ("split_runs_staged", "gather_rows_staged")
 WITH_MANY_CHANNELS = ("slide_axes", "gather_slabs", "gather_channels", "select_disjoint", "push_winners", "push_warp")
 
 
@@ -166,7 +167,7 @@ def test_max_matches_the_oracle(target, kernel, seeds):
                     check_gradient(rng, output, x, layout, pullback)
 
 
-@on_each(kernels("pool", *AVERAGE))
+@on_each([pair for pair in kernels("pool", *AVERAGE) if pair[1] not in ONLY_MAXIMA])
 def test_average_matches_the_oracle(target, kernel, seeds):
     with reaching(kernel, target.name, "pool", *AVERAGE):
         for seed in seeds(100):

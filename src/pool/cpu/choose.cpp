@@ -58,6 +58,22 @@ bool repays_a_tile(const Problem& problem) {
 
 bool suits_rows(const Problem& problem) { return has_long_rows(problem.params) && !repays_a_tile(problem); }
 
+// A tile takes a step for each tap of each pixel, however few its channels. A copy takes one for each input.
+bool has_narrow_sequences(const Params& p) { return p.rank == 1 && p.channels <= tuning.most_channels_to_copy; }
+
+bool suits_staged_runs(const Problem& problem) {
+  const bool beats_a_tile = has_narrow_sequences(problem.params) && !reads_little_twice(problem);
+  const bool fits_no_tile = has_few_channels(problem) && !kSlideTiles.applies(problem);
+  return (beats_a_tile || fits_no_tile) && has_long_runs(as_planes(problem));
+}
+
+// At a stride over 2, the lanes are loaded one by one.
+bool suits_staged_rows(const Problem& problem) {
+  const Params& p = problem.params;
+  return has_narrow_sequences(p) && has_long_rows(p) &&
+         (p.x.stride <= 2 || (has_few_channels(problem) && p.x.taps <= tuning.most_taps_along_rows));
+}
+
 // A task takes one plane, which has to be worth starting. But a tile of many planes holds little of each, and large
 // windows then leave it mostly margin.
 bool has_rows_to_spread(const Problem& problem) {
@@ -126,6 +142,8 @@ constexpr PoolRule kForward[] = {
     kRuns,
     {kSplitPixels, has_long_rows_of_pixels, "windows are huge, and their few channels are interleaved"},
     {kGatherRows, suits_rows, "windows are small or planes few, and vectors lie along long rows"},
+    {kSplitRunsStaged, suits_staged_runs, "windows are long, and a copy makes planes of a few interleaved channels"},
+    {kGatherRowsStaged, suits_staged_rows, "rows are long, and a copy makes planes of a few interleaved channels"},
     kTiles,
     {kGatherStrips, spans_many_pages, "a large window is read in the order of memory"},
     kChannels,

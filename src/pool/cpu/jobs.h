@@ -185,6 +185,10 @@ Long shortest_run(const Problem& problem);
 // The average that gives the gradient of one with strides of 1 and a single divisor.
 Problem mirrored(Problem problem);
 
+// plan_planes.cpp
+extern const Kernel<Problem> kSplitRunsStaged, kGatherRowsStaged;
+Problem as_planes(Problem problem);
+
 // choose.cpp, for the passes of gather_powers.
 const Kernel<Problem>& kernel_for_powers(const Problem& problem);
 

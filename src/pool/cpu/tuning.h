@@ -15,6 +15,8 @@ struct Tuning {
   double least_row_to_split_pixels = 128;          // Halved none, doubled none.
   double most_taps_along_rows = 9;                 // Halved none, doubled none.
   double most_taps_along_rows_of_few_planes = 49;  // Halved none, doubled none.
+  // At 15 channels a copy and its rows take 0.4 to 1 of a tile's time, and at 2 channels 0.2 to 0.3.
+  double most_channels_to_copy = 15;
   // For each that meets padding, and one more.
   double least_outputs_of_a_row = 64;           // Halved 12 at 1.12, doubled 6 at 0.97.
   double most_channels_to_slide_backward = 16;  // Halved 1 at 0.96, doubled 5 at 1.34.
