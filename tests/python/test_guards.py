@@ -34,6 +34,13 @@ def test_cuda_kernels_stay_within_their_registers_and_stack():
     assert not over
 
 
+def test_no_cuda_kernel_touches_memory_before_its_turn():
+    sources = "".join(path.read_text() for path in (records.ROOT / "src").rglob("*.cu*"))
+    first_statements = re.findall(r"__global__[^{]*\{\s*([^;}]*)", sources)
+    assert set(first_statements) == {"cuda::await_turn()", "await_turn()", ""}
+    assert not re.findall(r"__restrict|__ldg", sources)
+
+
 @needs_x86
 @pytest.mark.skipif(shutil.which("valgrind") is None, reason="valgrind is not installed")
 def test_cpu_kernels_keep_their_instruction_counts():

@@ -23,6 +23,7 @@ struct Job {
 template <class T, bool kIsTied>
 __global__ void __launch_bounds__(kThreads)
     gather_edge_ends(const __grid_constant__ Params p, const __grid_constant__ Job<T> job) {
+  cuda::await_turn();
   constexpr int V = cuda::kVectorLength<T>;
   constexpr int N = kEdgesPerThread;
   const VectorInputs<T>& in = job.in;

@@ -110,6 +110,7 @@ template <class T, Terms kTerms>
 __global__ void __launch_bounds__(kThreads)
     gather_neighbours(const __grid_constant__ Params p, const __grid_constant__ VectorInputs<T> in,
                       const __grid_constant__ Tiling tiling, const Results<T, kTerms == Terms::kExtremes> results) {
+  cuda::await_turn();
   using Own = Term<T, kTerms>;
   using Sum = Totals<T, Own::kCompares>;
   constexpr int N = Own::kInFlight;
@@ -170,8 +171,9 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T, bool kCompares>
 __global__ void __launch_bounds__(kThreads)
-    join_pieces(const __grid_constant__ Params p, const unsigned* __restrict__ starts,
-                const __grid_constant__ Tiling tiling, const Results<T, kCompares> results) {
+    join_pieces(const __grid_constant__ Params p, const unsigned* starts, const __grid_constant__ Tiling tiling,
+                const Results<T, kCompares> results) {
+  cuda::await_turn();
   int group = cuda::global_thread();
   const int vector = tiling.vectors.peel(group);
   const Long first = Long{group} * kNodesPerThread;

@@ -120,6 +120,7 @@ struct TiedEdge {
 
 template <class T>
 __global__ void pad_heads(const T* from, T* to, Long count, int depth, int per_head) {
+  cuda::await_turn();
   constexpr int V = cuda::kVectorLength<T>;
   const Long id = cuda::global_thread();
   if (id >= count) return;

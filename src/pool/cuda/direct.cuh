@@ -33,6 +33,7 @@ MP_FN int row_shift(const Geometry& geometry) {
 template <class Body>
 __global__ void __launch_bounds__(kBlockThreads, 6)
     direct(const __grid_constant__ Layout layout, const Sites sites, const Buffers<typename Body::T> buffers) {
+  cuda::await_turn();
   const int number = blockIdx.x * kBlockThreads + threadIdx.x;
   if (number >= sites.count) return;
   const Site site(layout, sites, number);

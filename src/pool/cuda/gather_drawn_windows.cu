@@ -15,6 +15,7 @@ template <class T>
 __global__ void __launch_bounds__(kBlockThreads)
     gather_drawn_windows(const __grid_constant__ Params given, const __grid_constant__ Layout layout, const Sites sites,
                          const Buffers<T> buffers) {
+  cuda::await_turn();
   const int number = blockIdx.x * kBlockThreads + threadIdx.x;
   if (number >= sites.count) return;
   const Site site(layout, sites, number);

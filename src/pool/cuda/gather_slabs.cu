@@ -62,6 +62,7 @@ template <class T, int V, Operation kOperation, class Position>
 __global__ void __launch_bounds__(kBlockThreads, 8)
     gather_slabs(const __grid_constant__ Layout layout, const Sites sites, int slab_count, const Buffers<T> buffers,
                  const Position* positions) {
+  cuda::await_turn();
   constexpr int N = kSlabsAtOnce<V>;
   constexpr bool kIsMax = kOperation == Operation::kMaxBackward;
   constexpr bool kIsLp = kOperation == Operation::kLpBackward;

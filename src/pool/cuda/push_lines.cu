@@ -19,6 +19,7 @@ struct Moves {
 template <class T>
 __global__ void __launch_bounds__(kTileThreads)
     push_lines(const __grid_constant__ Layout layout, const __grid_constant__ Moves m, const Buffers<T> buffers) {
+  cuda::await_turn();
   constexpr int kLoadsInFlight = 10;
   const Tiles& tiles = m.tiles;
   const int slices = tiles.slices.divisor;

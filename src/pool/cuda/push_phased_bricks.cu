@@ -21,6 +21,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     push_phased_bricks(const __grid_constant__ Layout layout, const __grid_constant__ Phases bricks,
                        const Buffers<T> buffers) {
+  cuda::await_turn();
   Wide<T>* sums = cuda::dynamic_shared<Wide<T>>();
   const Brick brick(layout, bricks, blockIdx.x);
   const int elements = volume_of(bricks.sides);

@@ -31,6 +31,7 @@ template <class T, class Position>
 __global__ void __launch_bounds__(kWarps* cuda::kWarp)
     push_warp_bricks(const __grid_constant__ Layout layout, const __grid_constant__ Visits visits,
                      const Position* positions, const Buffers<T> buffers) {
+  cuda::await_turn();
   using Real = Wide<T>;
   const int warp = threadIdx.x / cuda::kWarp;
   if (blockIdx.x * kWarps + warp >= visits.count) return;

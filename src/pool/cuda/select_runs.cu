@@ -13,6 +13,7 @@ constexpr int kVectorsPerThread = 4;
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads) select_runs(const __grid_constant__ Layout layout, const Sites sites,
                                                              const Divider vectors, const Buffers<T> buffers) {
+  cuda::await_turn();
   constexpr int V = cuda::kVectorLength<T>;
   const Wide<T> divisor = layout.divisor.fixed != 0 ? layout.divisor.fixed : vectors.divisor * V;
 #pragma unroll

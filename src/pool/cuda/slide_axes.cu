@@ -212,6 +212,7 @@ template <class From, class To, bool kIsMax, bool kTracks>
 __global__ void __launch_bounds__(kThreads)
     slide_axes(const __grid_constant__ Layout layout, const __grid_constant__ Pass pass,
                const __grid_constant__ Sites sites, const PassBuffers<From, To> buffers) {
+  cuda::await_turn();
   using Real = Wide<From>;
   const Tile tile(pass);
   const Staged<Real, kIsMax, kTracks> staged(pass);

@@ -23,6 +23,7 @@ template <class Reducer, class L>
 __global__ void __launch_bounds__(kTileThreads)
     slide_tiles(const __grid_constant__ Layout layout, const __grid_constant__ Passes p,
                 const Buffers<typename Reducer::T> buffers) {
+  cuda::await_turn();
   using T = typename Reducer::T;
   using Value = typename Reducer::Untracked;
   const Tiles& tiles = p.tiles;

@@ -168,6 +168,7 @@ template <class Reducer, class L, bool kRuns>
 __global__ void __launch_bounds__(kTeamBlock)
     split_windows(const __grid_constant__ Layout layout, const Sites sites, const Teams teams,
                   const Buffers<typename Reducer::T> buffers, Share<Wide<typename Reducer::T>>* parts) {
+  cuda::await_turn();
   using T = typename Reducer::T;
   constexpr int kOutputs = kRuns ? 1 : L::kCount;  // Of a team.
   __shared__ Share<Wide<T>> posted[kOutputs][kTeamBlock];
@@ -198,6 +199,7 @@ __global__ void __launch_bounds__(kTeamBlock)
 template <class T, bool kIsMax, bool kIsLp>
 __global__ void join_parts(const __grid_constant__ Layout layout, const Sites sites, const Teams teams, int lanes,
                            const Buffers<T> buffers, const Share<Wide<T>>* parts) {
+  cuda::await_turn();
   Share<Wide<T>> all = {kIsMax ? -infinity() : 0, kNoPlace};
 #pragma unroll 4
   for (int part = threadIdx.x; part < teams.parts; part += cuda::kWarp)

@@ -128,6 +128,7 @@ __device__ void run_sites(const Staging& s, const Part<Body>& part, const Layout
 template <class Body>
 __global__ void __launch_bounds__(kMostStagedThreads<Body>, kMostStagedThreads<Body> == 256 ? 4 : 6)
     staged(const __grid_constant__ Staging s, const Buffers<typename Body::T> tensors) {
+  cuda::await_turn();
   using T = typename Body::T;
   constexpr bool kBackward = Body::kBackward;
   constexpr int V = Body::L::kCount;

@@ -173,6 +173,7 @@ __device__ void conclude_slice(const Params& p, const Table<T>& table, int first
 template <class T>
 __global__ void __launch_bounds__(cuda::kPhasedThreads, sizeof(T) == 8 ? 1 : 2)
     atomic_fixed_point(const __grid_constant__ Params p, const __grid_constant__ Table<T> table) {
+  cuda::await_turn();
   cuda::clear_in_grid(table.columns);
   cuda::Sizes sizes;
   const auto note = [&](Wide<T> gradient) { sizes.add(table.format.size_of(gradient)); };

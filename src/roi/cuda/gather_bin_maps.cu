@@ -130,6 +130,7 @@ __device__ void store_row(const Params& p, const BinMaps<T>& maps, const BinTile
 template <class T, int kChannels>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 2 : 4)
     gather_bin_maps(const __grid_constant__ Params p, const __grid_constant__ BinMaps<T> maps) {
+  cuda::await_turn();
   using Real = Wide<T>;
   constexpr int kRows = kSumsPerThread / kChannels;
   __shared__ Visitors visitors;

@@ -280,6 +280,7 @@ template <class T, bool kTakesMax, bool kHasOneLane>
 __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
     gather_bins(const __grid_constant__ Params p, const __grid_constant__ Tensors<T> tensors,
                 const __grid_constant__ Tiling tiling) {
+  cuda::await_turn();
   using Real = Wide<T>;
   Team team(tiling.teams);
   if (team.number >= tiling.teams.count) return;

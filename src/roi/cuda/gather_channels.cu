@@ -125,6 +125,7 @@ struct Lists {
 template <class T, bool kTakesMax, bool kTracks>
 __global__ void __launch_bounds__(kMostThreads, 4)
     gather_channels(const __grid_constant__ Params p, const __grid_constant__ Tensors<T> tensors, const Slabs slabs) {
+  cuda::await_turn();
   using Real = Wide<T>;
   constexpr int V = cuda::kVectorLength<T>;
   const int bins = slabs.bins.divisor;

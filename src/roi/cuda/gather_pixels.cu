@@ -295,6 +295,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 2
                                                 : V == 4       ? 4
                                                                : 3)
     gather_pixels(const __grid_constant__ Params p, const __grid_constant__ Gathering<T> g) {
+  cuda::await_turn();
   __shared__ Tile tile;
   __shared__ Visitors visitors;
   if (threadIdx.x < kWarp) {

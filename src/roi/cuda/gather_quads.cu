@@ -219,6 +219,7 @@ __device__ void place_in_rounds(const Params& p, const Groups<Real>& groups, Til
 template <class T>
 __global__ void __launch_bounds__(kTileThreads, 3)
     gather_quads(const __grid_constant__ Params p, const __grid_constant__ Tiling<T> tiling) {
+  cuda::await_turn();
   __shared__ Tile tile;
   __shared__ Visitors visitors;
   const Groups<Wide<T>>& groups = tiling.groups;

@@ -140,6 +140,7 @@ __device__ Wide<T> mean_of_bin(const T* plane, NearMap map, const Visit<Wide<T>>
 template <class T, int kMethod, int kSamples>
 __global__ void __launch_bounds__(kThreads, 5)
     gather_staged_maps(const __grid_constant__ Params p, const __grid_constant__ Planes<T> planes) {
+  cuda::await_turn();
   const Groups<Wide<T>>& groups = planes.groups;
   int image = blockIdx.x;
   const int first_channel = planes.slabs.peel(image) * planes.channels.divisor;

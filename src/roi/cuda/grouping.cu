@@ -26,6 +26,7 @@ template <class Row>
 __global__ void __launch_bounds__(kThreads)
     list_groups(const __grid_constant__ Params p, const Row* rows, Box<Wide<Row>>* boxes, unsigned* order,
                 unsigned* starts, cuda::FaultFlag faults) {
+  cuda::await_turn();
   const int count = p.boxes;
   const int group = blockIdx.x;
   if (const int reader = group - image_key(&p, 0, -1) - 1; reader >= 0) {
@@ -64,6 +65,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class T>
 __global__ void add_parts(const __grid_constant__ Walk walk, int elements, int parts, Long part_stride,
                           const Wide<T>* sums, T* map) {
+  cuda::await_turn();
   if (cuda::global_thread() >= elements) return;
   const Offsets at = offsets_at(&walk, static_cast<int>(cuda::global_thread()));
   Wide<T> sum = 0;

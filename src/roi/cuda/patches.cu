@@ -227,6 +227,7 @@ __device__ void copy_bins(const Params& p, const Filling<T>& f, Team& team, cons
 template <class T, int V>
 __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
     fill(const __grid_constant__ Params p, const __grid_constant__ Filling<T> f) {
+  cuda::await_turn();
   for (Long at = cuda::global_thread(); at < f.counter_count; at += Long{gridDim.x} * blockDim.x) f.counters[at] = 0;
   Team team(f.teams);
   if (team.number >= f.teams.count) return;

@@ -67,6 +67,7 @@ __device__ int list_visits(const Params& p, const Bands<T>& bands, Candidates& c
 template <class T, int kWarps, bool kIsDense, bool kHasBands>
 __global__ void __launch_bounds__(kWarps* cuda::kWarp)
     push_bands(const __grid_constant__ Params p, const __grid_constant__ Bands<T> bands) {
+  cuda::await_turn();
   using Real = Wide<T>;
   constexpr int kListed = kWarps > 1 ? 32 : 96;  // The lists share 48 KB with the bands.
   __shared__ Visit lists[kWarps][kListed + cuda::kWarp];

@@ -25,8 +25,8 @@ Long padded_channels(Long channels) {
 
 // Threads load along the pixels and store along the channels. The padding repeats the last channel.
 template <class T>
-__global__ void __launch_bounds__(kRepackThreads)
-    repack(const Repacking r, const T* __restrict__ from, T* __restrict__ to) {
+__global__ void __launch_bounds__(kRepackThreads) repack(const Repacking r, const T* from, T* to) {
+  cuda::await_turn();
   constexpr int V = cuda::kVectorLength<T>;
   constexpr int kTurns = kRepackPixels * kRepackVectors / kRepackThreads;
   __shared__ uint4 tile[kRepackPixels][kRepackVectors + 1];

@@ -51,10 +51,9 @@ inline int device_attribute(const Context& context, cudaDeviceAttr attribute) {
   return value;
 }
 
-// With as many of the `wanted` blocks as fit. The arguments must have the types of the kernel's parameters.
+// With as many of the `wanted` blocks as fit.
 template <auto kKernel, class... Arguments>
 void launch_phases(const Context& context, Long wanted, const Arguments&... arguments) {
-  static_assert(std::is_same_v<decltype(kKernel), void (*)(Arguments...)>);
   if (only_counts_launch(context)) return;
   static std::array<std::atomic<int>, kMaxDevices> resident_blocks{};
   std::atomic<int>& resident = resident_blocks[context.device_index];
@@ -63,11 +62,10 @@ void launch_phases(const Context& context, Long wanted, const Arguments&... argu
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kKernel, kPhasedThreads, 0));
     resident = lesser(each * device_attribute(context, cudaDevAttrMultiProcessorCount), kMostPhasedBlocks);
   }
-  void* addresses[] = {const_cast<Arguments*>(&arguments)...};
   // A stream may be confined to a part of the device.
-  for (auto blocks = static_cast<unsigned>(clamped<Long>(wanted, 1, resident));; blocks /= 2) {
+  for (Long blocks = clamped<Long>(wanted, 1, resident);; blocks /= 2) {
     const cudaError_t error =
-        cudaLaunchCooperativeKernel(kKernel, blocks, kPhasedThreads, addresses, 0, stream_of(context));
+        try_launch(context, kKernel, {blocks, kPhasedThreads}, /*is_cooperative=*/true, arguments...);
     if (error != cudaErrorCooperativeLaunchTooLarge || blocks == 1) return check(error);
     cudaGetLastError();
   }

@@ -1,8 +1,9 @@
-// Making a device current, and whether our kernels can run on it.
+// Making a device current, whether our kernels can run on it, and starting them there.
 #include <cuda.h>
 #include <dlfcn.h>
 
 #include <array>
+#include <atomic>
 #include <mutex>
 #include <sstream>
 #include <string>
@@ -51,7 +52,32 @@ std::string find_obstacle(int device) {
   return text.str();
 }
 
+// A GPU may run code that was built for an earlier one, in which await_turn is empty.
+bool kernels_await_their_turn(int device) {
+  static std::array<std::atomic<int>, kMaxDevices> versions{};
+  if (versions[device] == 0) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, probe));
+    versions[device] = attributes.ptxVersion;
+  }
+  return versions[device] >= 90;
+}
+
 }  // namespace
+
+cudaError_t try_launch(const Context& context, const void* kernel, Grid grid, void** arguments, bool is_cooperative) {
+  cudaLaunchAttribute attribute{};
+  if (is_cooperative) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  } else {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = kernels_await_their_turn(context.device_index);
+  }
+  const cudaLaunchConfig_t config = {
+      dim3(grid.blocks, grid.layers), dim3(grid.threads), grid.shared_bytes, stream_of(context), &attribute, 1};
+  return cudaLaunchKernelExC(&config, kernel, arguments);
+}
 
 // Going back by cudaSetDevice would make a context on the previous device, which is GPU 0 in a thread that has none.
 DeviceScope::DeviceScope(const Context& context) {

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/checks.h"
 #include "core/dry_run.h"
@@ -30,15 +31,35 @@ struct Grid {
   Long blocks;
   int threads;
   std::size_t shared_bytes = 0;
+  int layers = 1;  // Of blocks, counted by blockIdx.y.
 };
 
 inline Grid grid_for(Long threads, int per_block) { return {ceil_div<Long>(threads, per_block), per_block}; }
+
+// The first statement of every kernel. From compute capability 9.0, a kernel is launched while the one before it in the
+// stream still finishes, and waits here for that one's results. Letting it start any earlier costs more than it saves.
+// No pointer may be both const and restricted, or its loads may be moved above this.
+__device__ inline void await_turn() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+// devices.cu. Returns the error, for a caller that can mend it.
+cudaError_t try_launch(const Context& context, const void* kernel, Grid grid, void** arguments, bool is_cooperative);
+
+template <class... Parameters>
+cudaError_t try_launch(const Context& context, void (*kernel)(Parameters...), Grid grid, bool is_cooperative,
+                       const std::decay_t<Parameters>&... arguments) {
+  void* addresses[] = {const_cast<Parameters*>(&arguments)...};
+  return try_launch(context, reinterpret_cast<const void*>(kernel), grid, addresses, is_cooperative);
+}
 
 template <class... Parameters, class... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
   if (grid.blocks == 0 || only_counts_launch(context)) return;
   require(grid.blocks <= kMaxInt, "the problem needs ", grid.blocks, " thread blocks, but CUDA allows 2^31 - 1");
-  kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, stream_of(context)>>>(arguments...);
+  check(try_launch(context, kernel, grid, /*is_cooperative=*/false, arguments...));
 }
 
 inline void clear(const Context& context, void* memory, std::size_t bytes) {

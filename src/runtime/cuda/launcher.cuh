@@ -11,12 +11,14 @@ namespace millpond::cuda {
 
 template <class Kernel, class T, class Params, class... Buffers>
 __global__ void portable_kernel(Long count, const __grid_constant__ Params params, Buffers... buffers) {
+  await_turn();
   if (global_thread() < count) Kernel::template run<T>(buffers..., &params, global_thread());
 }
 
 template <class Kernel, class T, class Params, class... Buffers>
 __global__ void __launch_bounds__(kGroupThreads)
     portable_kernel_in_groups(const __grid_constant__ Params params, Buffers... buffers) {
+  await_turn();
   __shared__ typename Kernel::template Shared<T> shared;
   Kernel::template run<T>(buffers..., &shared, &params, static_cast<Long>(blockIdx.x) * kGroupThreads + threadIdx.x);
 }

@@ -248,6 +248,7 @@ __device__ inline void place_by_counting(const Sort& sort, Shared& shared) {
 template <class Fill, class After>
 __global__ void __launch_bounds__(kThreads, 2)
     radix_sort(const Sort sort, const __grid_constant__ Fill fill, const __grid_constant__ After after) {
+  await_turn();
   const Range<int> own = stretch_of(blockIdx.x, sort.count);
   for (int at = own.begin + threadIdx.x; at < own.end; at += kThreads) fill.run(at);
   __shared__ Shared shared;

@@ -62,6 +62,7 @@ __device__ int2 corner_of(const Transposition& t, int tile) {
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     transpose(const __grid_constant__ Transposition t, const T* from, T* to) {
+  await_turn();
   __shared__ T staged[kTileElements * 3 / 2];  // An odd pitch may add half.
   const Places reading(t.from, t.tile_elements);
   T values[kTurns];

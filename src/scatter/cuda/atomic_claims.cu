@@ -215,6 +215,7 @@ template <class T, int V>
 __global__ void __launch_bounds__(cuda::kPhasedThreads, 2)
     atomic_claims(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
                   const __grid_constant__ Claims<T> table, const __grid_constant__ Targets<T> targets) {
+  cuda::await_turn();
   cuda::clear_in_grid(table.columns);
   cuda::for_each_in_grid(table.entries, [&](unsigned entry) {
     unsigned key[1];

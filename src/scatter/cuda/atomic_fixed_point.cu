@@ -166,6 +166,7 @@ template <class T>
 __global__ void __launch_bounds__(cuda::kPhasedThreads, 2)
     atomic_fixed_point(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
                        const __grid_constant__ Table<T> table, const __grid_constant__ Targets<T> targets) {
+  cuda::await_turn();
   cuda::clear_in_grid(table.columns);
   const unsigned common = common_size(p, members, table);
   for (Range<unsigned> slice = {0, table.cells};; slice = {slice.end, min(slice.end + table.cells, table.targets)}) {

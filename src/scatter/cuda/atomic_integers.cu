@@ -96,6 +96,7 @@ template <class T>
 __global__ void __launch_bounds__(cuda::kPhasedThreads, 2)
     atomic_integers(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
                     const __grid_constant__ Table<T> table, const __grid_constant__ Targets<T> targets) {
+  cuda::await_turn();
   clear_table(members, table.directory);
   cuda::end_phase();
   if constexpr (!Scalar<T>::kIsFloat) {

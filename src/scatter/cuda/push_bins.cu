@@ -58,6 +58,7 @@ template <class T, int kReduce>
 __global__ void __launch_bounds__(kThreads)
     push_bins(const __grid_constant__ Params p, const __grid_constant__ Members<T> members, const Batches batches,
               Bin<Wide<T>, kReduce>* results) {
+  cuda::await_turn();
   using B = Bin<Wide<T>, kReduce>;
   constexpr int N = kMembersPerThread;
   const int reduce = reduction_of<kReduce>(p);
@@ -103,6 +104,7 @@ template <class T, int kReduce>
 __global__ void __launch_bounds__(kThreads)
     join_bins(const __grid_constant__ Params p, const __grid_constant__ Members<T> members, int blocks, int team_bits,
               const Bin<Wide<T>, kReduce>* results, const Targets<T> targets) {
+  cuda::await_turn();
   using B = Bin<Wide<T>, kReduce>;
   const int reduce = reduction_of<kReduce>(p);
   const Long target = cuda::global_thread() >> team_bits;

@@ -98,6 +98,7 @@ template <class T, int V, int kReduce>
 __global__ void __launch_bounds__(kThreads)
     search_index(const __grid_constant__ Params p, const T* src, const void* index, cuda::FaultFlag faults,
                  int slot_bits, const Targets<T> targets) {
+  cuda::await_turn();
   using W = Wide<T>;
   constexpr int kLongList = 256;
   __shared__ Listed list[kMostEntries];
@@ -146,11 +147,11 @@ template <class T, int V>
 void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
   const int slot_bits = slot_bits_per_block(p);
-  const dim3 blocks(ceil_div<Long>(p.slots, 1 << slot_bits), ceil_div<Long>(p.inner / V, cuda::kWarp));
+  cuda::Grid grid{ceil_div<Long>(p.slots, 1 << slot_bits), kThreads};
+  grid.layers = static_cast<int>(ceil_div<Long>(p.inner / V, cuda::kWarp));
   const auto kernel = is_additive(p.options.reduce) ? search_index<T, V, kSum> : search_index<T, V, kAnyReduction>;
-  if (only_counts_launch(context)) return;
-  kernel<<<blocks, kThreads, 0, cuda::stream_of(context)>>>(
-      p, problem.input<T>(kSrc), problem.index, cuda::fault_flag(context), slot_bits, Targets<T>(problem, V));
+  cuda::launch(context, kernel, grid, p, problem.input<T>(kSrc), problem.index, cuda::fault_flag(context), slot_bits,
+               Targets<T>(problem, V));
 }
 
 bool applies(const Problem& problem) {

@@ -61,6 +61,7 @@ __device__ Pack<T, V> extreme_share(const Params& p, const Spread<T>& s, Three t
 template <class T, int V, bool kIsAdditive>
 __global__ void __launch_bounds__(kThreads)
     select_rows(const __grid_constant__ Params p, const __grid_constant__ Spread<T> s) {
+  cuda::await_turn();
   constexpr int N = kEntriesPerThread;
   int number = blockIdx.x * kThreads + threadIdx.x;
   if (number >= s.threads) return;

@@ -31,6 +31,7 @@ struct Job {
 
 template <class Word>
 __global__ void __launch_bounds__(kThreads) select_words(const __grid_constant__ Job<Word> job) {
+  cuda::await_turn();
   constexpr int N = kWordsPerThread;
   Long rows[N];
   Long from[N];

@@ -90,6 +90,7 @@ __device__ void add_chunks(const Params& p, const Sorted<T>& sorted, Three lane,
 template <class T, int V, bool kAdjacent, int kReduce, bool kRecords>
 __global__ void __launch_bounds__(kThreads)
     sort_groups(const __grid_constant__ Params p, Sorted<T> sorted, Targets<T> targets) {
+  cuda::await_turn();
   const int reduce = reduction_of<kReduce>(p);
   int number = blockIdx.x * kThreads + threadIdx.x;
   if (number >= sorted.threads) return;
