@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import pathlib
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -34,8 +35,8 @@ A name is a method, and then what the work is cut into or applied to.
 | `sort`, `search` | The owner learns its terms from a sort of the index, or by reading all of it |
 | `select` | There is only one |
 
-The ending `_staged` means through a copy in shared memory or the cache, `_strided` without vectors, and `_mirrored` a
-gradient computed by the forward kernel.
+The ending `_staged` means through a copy in shared memory or the cache, `_strided` without vectors, `_mirrored` a
+gradient computed by the forward kernel, and `_dilated` with taps that lie apart.
 
 | Word | Meaning |
 | --- | --- |
@@ -73,7 +74,7 @@ def reference() -> Iterator[str]:
 
 def file_of(entry: _core.Listed) -> pathlib.Path:
     """It has the kernel's name without its ending, and `_backward` if the gradient has a file of its own."""
-    stem = entry.kernel.removesuffix("_staged").removesuffix("_strided").removesuffix("_mirrored")
+    stem = re.sub("_(staged|strided|mirrored|dilated)$", "", entry.kernel)
     names = [f"{stem}_backward"] * entry.operation.endswith("backward") + [stem]
     found = [path for name in names for path in (ROOT / "src" / entry.family / entry.device).rglob(f"{name}.[ch]*")]
     if not found:

@@ -33,6 +33,7 @@ MIXED = ["any", "any", "any", "small", "unit_strides"]
 # The styles of window that reach a kernel, if they are not just any.
 STYLES = {
     "gather_small_windows": ["small"],
+    "gather_small_windows_dilated": ["small_dilated"],
     "gather_slabs": ["any", "any", "disjoint"],
     "gather_strips": ["any", "runs"],
     "gather_channels": MIXED,
@@ -52,7 +53,7 @@ STYLES = {
     "push_warp_bricks": MIXED,
 }
 ONLY_AVERAGES = ("split_pixels",)
-ONLY_MAXIMA = ("split_runs_staged", "gather_rows_staged")
+ONLY_MAXIMA = ("gather_small_windows_dilated", "split_runs_staged", "gather_rows_staged")
 WITH_MANY_CHANNELS = ("slide_axes", "gather_slabs", "gather_channels", "select_disjoint", "push_winners", "push_warp")
 
 
@@ -74,6 +75,9 @@ def draw_axes(rng, rank, style):
     if style == "small":
         kernel, stride = pick(rng, [(2, 2), (3, 2), (3, 1)])
         return [(n, kernel, stride, 1) for n in lengths]
+    if style == "small_dilated":
+        kernel = pick(rng, [2, 3])
+        return [(n, 1 if rank - at > 2 else kernel, 1, int(rng.integers(1, 7))) for at, n in enumerate(lengths)]
     if style == "unit_strides":
         lengths = [n * pick(rng, [1, 1, 3]) for n in lengths]
         return [(n, 1 if rank - at > 2 else int(rng.integers(1, 14)), 1, 1) for at, n in enumerate(lengths)]
@@ -98,7 +102,7 @@ def draw_problem(rng, kernel, device=None):
 
 
 def draw_problem_in_style(rng, kernel, style, vectors=False):
-    rank = 1 if kernel == "slide_lines" else int(rng.integers(2 if style == "small" else 1, 4))
+    rank = 1 if kernel == "slide_lines" else int(rng.integers(2 if style.startswith("small") else 1, 4))
     leading = (*pick(rng, [(), (1,), (2,), (3,)]), pick(rng, [1, 3, 5, 8, 8, 16, 19, 24]))
     drawn = draw_axes(rng, rank, style)
     if kernel == "gather_strips":  # The wider a pixel, the shorter a strip.
@@ -111,14 +115,18 @@ def draw_problem_in_style(rng, kernel, style, vectors=False):
         vectors or kernel.endswith(("staged", "slide_lines", "bricks", "rows"))
     ) and rng.random() < 0.6:  # More than one block.
         leading, drawn = (pick(rng, [1, 5, 18]),), [(n * {1: 20, 2: 3, 3: 4}[rank] + 1, *rest) for n, *rest in drawn]
-    if style not in ("small", "unit_strides") and rng.random() < 0.25:
+    if style not in ("small", "small_dilated", "unit_strides") and rng.random() < 0.25:
         sizes = [pick(rng, [1, int(rng.integers(1, n + 4))]) for n, *_ in drawn]
         axes = [oracle.adaptive_axis(n, m) for (n, *_), m in zip(drawn, sizes, strict=True)]
         return Problem((*leading, *(n for n, *_ in drawn)), {"output_size": sizes}, axes)
     kind, ceil_mode = pick(rng, ["none", "even", "even", "pairs"]), bool(rng.integers(2))
     lengths, pads, axes = [], [], []
     for n, k, s, d in drawn:
-        pair = [int(rng.integers(k // 2 + 1))] * 2 if kind == "even" else rng.integers(k + 1, size=2).tolist()
+        pair = (
+            [int(rng.integers(k // 2 + 1))] * 2
+            if kind == "even"
+            else rng.integers((k - 1) * d + 2 if style == "small_dilated" else k + 1, size=2).tolist()
+        )
         pads.append([0, 0] if kind == "none" else pair)
         lengths.append(max(n, (k - 1) * d + 1 - sum(pads[-1])))
         axes.append(oracle.sliding_axis(lengths[-1], k, s, *pads[-1], d, ceil_mode))

@@ -138,6 +138,7 @@ constexpr PoolRule kAnyBackward = {kGatherAnyWindowsBackward, always, "several c
 constexpr PoolRule kForward[] = {
     {kGatherSmallWindowsStaged, repays_staging<kGatherSmallWindowsStaged>, kMovesVectors},
     {kGatherSmallWindows, always, "windows of 2 x 2 and 3 x 3 are constants"},
+    {kGatherSmallWindowsDilated, always, "outputs that are a dilation apart share their rows"},
     kLines,
     kTiles,
     kAxes,

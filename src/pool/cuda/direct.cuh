@@ -21,7 +21,8 @@ struct BodyOf {
   using L = Lanes;
   static constexpr int kRows = 1;  // The written elements of a site.
   static constexpr int kColumns = 1;
-  static constexpr bool kShiftsRows = false;  // Whether the first site starts at the top of the padding.
+  static constexpr bool kShiftsRows = false;   // Whether the first site starts at the top of the padding.
+  static constexpr bool kDilatesRows = false;  // Whether a site's rows are a dilation apart, between other sites' rows.
   static constexpr Slots kSlots = kEqualSlots;
 };
 
@@ -44,7 +45,8 @@ template <class Body>
 void launch_direct(const Context& context, const Problem& problem) {
   const Layout layout = layout_of(problem, Body::L::kCount, Body::L::kAdjacent);
   const Five written = problem.writes_input_side() ? problem.input_shape() : problem.output_shape();
-  const Sites sites(layout, written.z, ceil_div<Long>(written.y + row_shift<Body>(layout), Body::kRows),
+  const Long apart = Body::kDilatesRows ? layout.y.dilation : 1;
+  const Sites sites(layout, written.z, ceil_div<Long>(written.y + row_shift<Body>(layout), Body::kRows * apart) * apart,
                     ceil_div<Long>(written.x, Body::kColumns));
   cuda::launch(context, direct<Body>, cuda::grid_for(sites.count, kBlockThreads), layout, sites,
                Buffers<typename Body::T>(problem));

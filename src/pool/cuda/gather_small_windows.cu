@@ -15,6 +15,7 @@ struct SmallForward : BodyOf<typename Reducer::T, L> {
   static constexpr int S = Shape::kStride;
   static constexpr int kRows = (L::kStaged && K > S ? 8 : 4) / S;
   static constexpr Slots kSlots = Shape::slots(Reducer::kHasPlaces);
+  static constexpr bool kDilatesRows = Shape::kIsDilated;
   static constexpr bool kBackward = false;
   static constexpr bool kHasPlaces = Reducer::kHasPlaces;
 
@@ -24,41 +25,49 @@ struct SmallForward : BodyOf<typename Reducer::T, L> {
     const LanePointers<const T, L> input(buffers.source, layout.input, lanes);
     const Window<int> deep = sliding_window(undilated(layout.z), site.z);
     const Window<int> across = sliding_window(Shape::fixed(layout.x), site.x);
-    const int top = site.y * R * S - layout.y.before;
+    const int2 apart = {Shape::fixed(layout.x).dilation, Shape::fixed(layout.y).dilation};
+    int band = site.y;
+    const int phase = kDilatesRows ? layout.y.by_dilation.peel(band) : 0;
+    const int first = band * R * apart.y + phase;
+    if (kDilatesRows && first >= layout.y.outputs) return;
+    const int top = first * S - layout.y.before;
 
     Reducer outputs[R];
 #pragma unroll
-    for (int r = 0; r < R; ++r)
-      outputs[r] = Reducer::none((deep.real.begin * K + max(-top - r * S, 0)) * K + across.real.begin);
+    for (int r = 0; r < R; ++r) {
+      const int first_real_row = max(Shape::nearest_tap(layout.y, top, 0) - r * S, 0);
+      outputs[r] = Reducer::none((deep.real.begin * K + first_real_row) * K + across.real.begin);
+    }
 
-      // A tap on padding reads the nearest element. A maximum sees that one twice, under its own place; a sum skips it.
+    // A tap on padding reads the nearest real one. A maximum sees that one twice, under its own place; a sum skips it.
 #pragma unroll 1
     for (int z = deep.real.begin; z < deep.real.end; ++z) {
 #pragma unroll
       for (int row = 0; row < (R - 1) * S + K; ++row) {
-        const int y = clamped(top + row, 0, layout.y.length - 1);
+        const int y = Shape::nearest_tap(layout.y, top, row);
         Reducer line = Reducer::none(0);
 #pragma unroll
         for (int column = 0; column < K; ++column) {
-          const int x = clamped(across.origin + column, 0, layout.x.length - 1);
-          const Reducer tap = Reducer::read(input, layout.input.at(deep.origin + z, y, x), x - across.origin);
+          const int x = Shape::nearest_tap(layout.x, across.origin, column);
+          const Reducer tap =
+              Reducer::read(input, layout.input.at(deep.origin + z, top + y * apart.y, across.origin + x * apart.x), x);
           if (Reducer::kIsMax && column == 0) {
             line = tap;
-          } else if (Reducer::kIsMax || x == across.origin + column) {
+          } else if (Reducer::kIsMax || x == column) {
             line.merge(tap);
           }
         }
 #pragma unroll
         for (int r = 0; r < R; ++r) {
-          if (row >= r * S && row < r * S + K && (Reducer::kIsMax || y == top + row))
-            outputs[r].merge(line, (z * K + y - top - r * S) * K);
+          if (row >= r * S && row < r * S + K && (Reducer::kIsMax || y == row))
+            outputs[r].merge(line, (z * K + y - r * S) * K);
         }
       }
     }
 
 #pragma unroll
     for (int r = 0; r < R; ++r) {
-      const int y = site.y * R + r;
+      const int y = first + r * apart.y;
       if (y >= layout.y.outputs) break;
       outputs[r].finish(layout, buffers, lanes, {deep, sliding_window(Shape::fixed(layout.y), y), across}, site.z, y,
                         site.x);
@@ -80,8 +89,34 @@ struct Select {
   }
 };
 
+struct SelectDilated {
+  static constexpr bool kTakesFloat64 = false;
+
+  // Every window must hold a real element, and the last band of rows may not add many threads.
+  static bool applies(const Problem& problem) {
+    const Params& p = problem.params;
+    for (const Axis<Long>& axis : {p.y, p.x}) {
+      if (greater(axis.before, axis.after) > (axis.taps - 1) * axis.dilation || axis.length < axis.dilation)
+        return false;
+    }
+    return problem.operation == Operation::kMax && problem.dtype != DType::kFloat64 && p.placement == kSliding &&
+           (is_small(problem, 2, 1) || is_small(problem, 3, 1)) && p.z.taps == 1 && p.z.before + p.z.after == 0 &&
+           p.y.dilation <= p.y.outputs;
+  }
+
+  template <class T, class L, class Visit>
+  static void with_body(const Problem& problem, Visit&& visit) {
+    const auto with_shape = [&](auto shape) {
+      problem.params.recorded == kNoPositions ? visit(SmallForward<Largest<T, L, false>, L, decltype(shape)>{})
+                                              : visit(SmallForward<Largest<T, L, true>, L, decltype(shape)>{});
+    };
+    is_small(problem, 2, 1) ? with_shape(Dilated<2>{}) : with_shape(Dilated<3>{});
+  }
+};
+
 }  // namespace
 
+const Kernel<Problem> kGatherSmallWindowsDilated = direct_kernel<SelectDilated>("gather_small_windows_dilated");
 const Kernel<Problem> kGatherSmallWindows = direct_kernel<Select>("gather_small_windows");
 const StagedKernel kGatherSmallWindowsStaged = staged_kernel<Select>("gather_small_windows_staged");
 

@@ -12,7 +12,8 @@ struct StagedKernel : Kernel<Problem> {
   int (*sites_per_block)(const Problem&);
 };
 
-extern const Kernel<Problem> kGatherSmallWindows, kGatherSmallWindowsBackward, kGatherColumns;
+extern const Kernel<Problem> kGatherSmallWindows, kGatherSmallWindowsDilated, kGatherSmallWindowsBackward,
+    kGatherColumns;
 extern const StagedKernel kGatherSmallWindowsStaged, kGatherSmallWindowsBackwardStaged, kGatherColumnsStaged;
 extern const Kernel<Problem> kGatherAnyWindows, kGatherAnyWindowsBackward, kGatherDrawnWindows, kGatherSlabs,
     kGatherPowers;

@@ -10,6 +10,7 @@ template <int K, int S>
 struct Small {
   static constexpr int kKernel = K;
   static constexpr int kStride = S;
+  static constexpr bool kIsDilated = false;
 
   static constexpr Slots slots(bool has_places) {
     return S > 1 ? kShrinkingSlots : has_places ? kEqualSlots : kEqualSlotsWithoutPlaces;
@@ -18,6 +19,27 @@ struct Small {
   // Lets the compiler fold the window arithmetic.
   __device__ static Axis<int> fixed(Axis<int> axis) {
     return {axis.length, axis.outputs, K, S, 1, axis.before, axis.after};
+  }
+
+  // The tap of a window from `origin`, or if that is padding the nearest real one.
+  __device__ static int nearest_tap(const QuickAxis& axis, int origin, int tap) {
+    return clamped(origin + tap, 0, axis.length - 1) - origin;
+  }
+};
+
+// At a stride of 1, outputs that are a dilation apart share their taps as neighbours otherwise do.
+template <int K>
+struct Dilated : Small<K, 1> {
+  static constexpr bool kIsDilated = true;
+
+  __device__ static QuickAxis fixed(QuickAxis axis) {
+    axis.taps = K, axis.stride = 1;
+    return axis;
+  }
+
+  __device__ static int nearest_tap(const QuickAxis& axis, int origin, int tap) {
+    return clamped(tap, dilations_in(axis, max(axis.dilation - 1 - origin, 0)),
+                   dilations_in(axis, axis.length - 1 - origin));
   }
 };
 
