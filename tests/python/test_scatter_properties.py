@@ -8,6 +8,7 @@ import oracle_scatter as oracle
 import pytest
 import torch
 from support import (
+    FLOATS,
     INSTRUCTION_SETS,
     INTEGERS,
     LAYOUTS,
@@ -149,9 +150,53 @@ def test_fixed_point_sums_keep_each_target_s_own_scale(cuda, dtype, kernel, slot
     ]
     src = torch.tensor([value for members, _ in groups for value in members], dtype=dtype, device=cuda)
     index = torch.tensor([slot for slot, (members, _) in enumerate(groups) for _ in members], device=cuda)
-    with reaching(kernel, cuda, "scatter", "forward"):
-        y = millpond.index_add(src.new_full((slots,), -0.0), 0, index, src)
+    with reaching(kernel, cuda, "scatter", "forward"):  # Flipped, as a sorted index needs no table.
+        y = millpond.index_add(src.new_full((slots,), -0.0), 0, index.flip(0), src.flip(0))
     assert list(map(repr, y.tolist())) == [repr(float(total)) for _, total in groups] + ["-0.0"] * (slots - len(groups))
+
+
+def draw_nearly_orderly_index(rng):
+    """Sorted, but perhaps with one flaw of a kind that a sample would miss. Also returns the number of slots."""
+    load = pick(rng, [0.5, 1, 3, 10, 40, 300])
+    sizes = rng.poisson(load, int(pick(rng, [40, 3000, 150_000]) / load) + 3)
+    sizes[1] += 2
+    flaw, at = pick(rng, [None, None, None, "long group", "long gap", "swap"]), rng.integers(1, len(sizes))
+    sizes[at] += 9000 * (flaw == "long group")
+    gaps = [np.zeros(length, int) for length in (pick(rng, [0, 300]), 300 * (flaw == "long gap"), pick(rng, [0, 300]))]
+    sizes = np.concatenate([gaps[0], sizes[:at], gaps[1], sizes[at:], gaps[2]])
+    index = np.repeat(np.arange(len(sizes)), sizes)
+    if flaw == "swap":
+        pair = [rng.integers(len(index)), pick(rng, [0, -1])]
+        index[pair] = index[pair[::-1]]
+    return index, len(sizes)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reduce"),
+    [
+        ("atomic_fixed_point", "sum"),
+        ("atomic_fixed_point", "mean"),
+        ("atomic_integers", "amax"),
+        ("atomic_integers", "amin"),
+    ],
+)
+def test_a_sorted_index_needs_no_table(cuda, kernel, reduce, seeds):
+    for seed in seeds(40):
+        rng = np.random.default_rng(seed)
+        index, slots = draw_nearly_orderly_index(rng)
+        outer, inner = pick(rng, [(1, 1), (1, 1), (1, 3), (2, 2), (1, 70 if len(index) < 20_000 else 2)])
+        index = torch.tensor(index, device=cuda)[:, None].expand(outer, -1, inner)
+        problem = Problem((outer, slots, inner), index.shape, 1, reduce, bool(rng.integers(2)), index)
+        dtype, kind = pick(rng, FLOATS), pick(rng, ["normal", "ties", "special"])
+        base, src = (draw_floats(rng, problem, each, dtype, kind) for each in (problem.shape, index.shape))
+        values, pullback = problem.expected(base, src)
+        with reaching(kernel, cuda, "scatter", "forward"), described(f"seed {seed}: {problem} {dtype} {kind}"):
+            scale = {"sum": 30, "mean": 1}.get(reduce)
+            check_in_place(problem, base, src, values, scale)
+            y = problem(base, src.requires_grad_())
+            assert_close(y, values, scale)
+            assert_same_bits(y, problem(base, src))
+            assert_close(torch.autograd.grad(y.sum(), src)[0], pullback(np.ones(y.shape))[1])
 
 
 @pytest.mark.parametrize(("reduce", "kind"), [("sum", "normal"), ("mean", "normal"), ("sum", "special")])

@@ -20,6 +20,14 @@ inline constexpr int kPhasedThreads = 512;
 
 __device__ inline void end_phase() { cooperative_groups::this_grid().sync(); }
 
+// Ends a phase, and tells every thread whether `holds` was true in all. `votes` has a word for each block.
+__device__ inline bool end_phase_and(bool holds, unsigned* votes) {
+  holds = __syncthreads_and(holds);
+  if (threadIdx.x == 0) votes[blockIdx.x] = holds;
+  end_phase();
+  return __syncthreads_and(threadIdx.x >= gridDim.x || votes[threadIdx.x] != 0);
+}
+
 // In a kernel with barriers the compiler has atomicAdd and atomicMax fetch the old value, even if nothing reads it.
 __device__ inline void add_atomically(unsigned* to, unsigned value) {
   asm volatile("red.global.add.u32 [%0], %1;" : : "l"(to), "r"(value));

@@ -1,9 +1,10 @@
 // Float sums of narrow rows, without a sort, in a table with a cell for each target.
 // Owner:      none while members arrive. Then one thread owns each target.
-// Repeatable: members are added as integers, as in runtime/cuda/fixed_point.cuh.
+// Repeatable: members are added as integers, as in runtime/cuda/fixed_point.cuh, unless ordered.cuh takes them.
 // Cost:       src is read twice. On one scale a member takes one atomic, as in a sum of floats. Atomics are slow beyond
 //             the L2 cache, so a large table is filled a slice at a time, each from the members that may fall in it.
 #include "scatter/cuda/fixed_point.cuh"
+#include "scatter/cuda/ordered.cuh"
 #include "scatter/cuda/table.cuh"
 
 namespace millpond::scatter {
@@ -21,6 +22,7 @@ struct Table : cuda::FixedSums<Wide<T>> {
   unsigned* counts;         // For each row.
   Carver::Span columns;
   Range<unsigned>* spans;  // The targets that each chunk reaches, if there are several slices.
+  OrderedIndex ordered;
 };
 
 // Calls `visit(value)` for each of `count` elements, and for the last again.
@@ -167,6 +169,7 @@ __global__ void __launch_bounds__(cuda::kPhasedThreads, 2)
     atomic_fixed_point(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
                        const __grid_constant__ Table<T> table, const __grid_constant__ Targets<T> targets) {
   cuda::await_turn();
+  if (table.ordered.template reduce<kSum>(p, members, targets)) return;
   cuda::clear_in_grid(table.columns);
   const unsigned common = common_size(p, members, table);
   for (Range<unsigned> slice = {0, table.cells};; slice = {slice.end, min(slice.end + table.cells, table.targets)}) {
@@ -193,6 +196,8 @@ void launch(const Context& context, const Problem& given) {
     table.carve(carver, table.cells);
     table.counts = carver.take<unsigned>(needs_counts(p) ? rows : 0);
     table.columns = carver.taken();
+    int* starts = p.slots <= 2L * table.cells ? reinterpret_cast<int*>(table.sums) : carver.take<int>(p.slots);
+    table.ordered = OrderedIndex(p, starts, carver.take<unsigned>(cuda::kMostPhasedBlocks));
     table.sizes_by_block = carver.take<unsigned>(cuda::kMostPhasedBlocks);
     table.spans = carver.take<Range<unsigned>>(table.cells < table.targets ? ceil_div<Long>(members, kChunk) : 0);
   };

@@ -3,6 +3,7 @@
 // Repeatable: integer sums and maxima are the same in any order. Floats enter as integers in which -0 is below +0
 //             and every NaN is the same highest value.
 // Cost:       a member that cannot improve the table, as most cannot, only reads it. Ties take a second pass.
+#include "scatter/cuda/ordered.cuh"
 #include "scatter/cuda/table.cuh"
 
 namespace millpond::scatter {
@@ -32,6 +33,7 @@ __device__ Wide<T> from_cell(int reduce, Cell<T> cell) {
 template <class T>
 struct Table {
   Directory directory;
+  OrderedIndex ordered;
   Cell<T>* cells;
   unsigned* counts;
 
@@ -40,6 +42,7 @@ struct Table {
     cells = carver.take<Cell<T>>(directory.cells);
     counts = carver.take<unsigned>(has_counts ? directory.cells : 0);
     directory.columns = carver.taken();
+    ordered = OrderedIndex(p, reinterpret_cast<int*>(cells), carver.take<unsigned>(cuda::kMostPhasedBlocks));
   }
 };
 
@@ -97,6 +100,12 @@ __global__ void __launch_bounds__(cuda::kPhasedThreads, 2)
     atomic_integers(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
                     const __grid_constant__ Table<T> table, const __grid_constant__ Targets<T> targets) {
   cuda::await_turn();
+  if constexpr (Scalar<T>::kIsFloat) {
+    if (!table.directory.is_sparse() &&
+        (p.options.reduce == kMax ? table.ordered.template reduce<kMax>(p, members, targets)
+                                  : table.ordered.template reduce<kMin>(p, members, targets)))
+      return;
+  }
   clear_table(members, table.directory);
   cuda::end_phase();
   if constexpr (!Scalar<T>::kIsFloat) {
