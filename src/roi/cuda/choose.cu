@@ -26,7 +26,9 @@ bool repays_vectors(const Problem& problem) {
 }
 
 // A map is worth copying if the boxes would fetch most of its sectors anyway, and are enough to repay their grouping.
+// But a warp's lanes there have a box each, and with adaptive sampling all wait for the largest.
 bool boxes_cover_the_map(const Problem& problem) {
+  if (problem.params.method == kPsAlign && problem.params.sampling_ratio <= 0) return false;
   const Map& map = problem.params.maps[0];
   return density(problem) * tuning.most_elements_per_output_to_stage > 1 &&
          problem.outputs() >

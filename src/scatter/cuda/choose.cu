@@ -59,24 +59,31 @@ bool suits_integers(const Problem& problem) {
   return (is_narrow && fills_its_table(problem)) || is_small_and_uncrowded(problem);
 }
 
-// An entry takes several scattered steps, which a sort of many does better. A table of narrow rows is cheap to visit
-// whole, unless it is mostly empty.
+// In place, a table is visited whole for the sake of a few rows. That is cheap if they are narrow and not too few.
+bool would_visit_idle_rows(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool is_wide = problem.lanes() >= tuning.least_width_for_claims_in_place;
+  return is_sparse(problem) ||
+         (p.in_place != 0 && p.slots > (is_wide ? 1 : tuning.most_slots_per_narrow_entry_in_place) * p.entries);
+}
+
+// An entry takes several scattered steps, which a sort of many does better.
 bool suits_claims(const Problem& problem) {
   const Params& p = problem.params;
-  const bool spares_a_visit =
-      p.in_place != 0 && p.slots > p.entries && problem.lanes() >= tuning.least_width_for_claims_in_place;
-  return (is_sparse(problem) || spares_a_visit) && p.entries <= tuning.most_entries_for_claims &&
+  return would_visit_idle_rows(problem) && p.entries <= tuning.most_entries_for_claims &&
          p.entries * problem.lanes() <= tuning.most_members_for_claims;
 }
 
-// Unless they are of independent batches, each slice of a large table reads all members again.
+// Unless they are of independent batches, each slice of a large table reads all members again. But a sort costs as
+// much for an entry of one member as for a wider one.
 bool suits_fixed_point(const Problem& problem) {
   const Params& p = problem.params;
-  const double most_slices =
-      p.inner < 4 ? tuning.most_slices_of_a_batch * independent_batches(p) : tuning.most_slices_of_wider_rows;
+  const bool has_lone_members = problem.lanes() == 1 && p.entries >= p.slots;
+  const double of_a_batch = has_lone_members ? tuning.most_slices_of_lone_members : tuning.most_slices_of_a_batch;
+  const double most_slices = p.inner < 4 ? of_a_batch * independent_batches(p) : tuning.most_slices_of_wider_rows;
   const bool is_narrow = p.inner * limbs(problem) <= tuning.most_limbs_of_a_row;
-  return !is_sparse(problem) &&
-         ((is_narrow && fixed_point_slices(problem) <= most_slices) || is_small_and_uncrowded(problem));
+  return (is_narrow && fixed_point_slices(problem) <= most_slices && !would_visit_idle_rows(problem)) ||
+         (is_small_and_uncrowded(problem) && !is_sparse(problem));
 }
 
 constexpr Rule<Problem> kReduce[] = {

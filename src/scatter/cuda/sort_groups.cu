@@ -183,9 +183,9 @@ void run(const Context& context, const Problem& problem) {
     using T = decltype(element);
     constexpr int V = lanes();
     with_reduction(problem.params, [&](auto reduce, auto records) {
-      // With many long rows that are not vectors, a thread takes several columns, to share the work on the index.
+      // With many rows that are not vectors, a thread takes several columns, to share the work on the index.
       if constexpr (V == 1) {
-        if (problem.params.inner >= 96 &&
+        if (problem.params.inner >= 16 &&
             lesser(problem.params.slots, 8 * problem.params.entries) * problem.lanes() >= 1 << 23)
           return launch<T, 4, false, reduce(), records()>(context, problem);
       }

@@ -19,20 +19,25 @@ struct Tuning {
   double most_cells_of_a_small_wide_table = 3 << 20;  // Halved 4 at 1.30, doubled 6 at 1.21.
   double most_load_for_atomics = 1024;                // Halved none, doubled none.
   double least_entries_for_a_sparse_table = 4097;     // Not measured by itself.
-  double most_members_for_a_sparse_table = 2 << 20;   // Halved none, doubled 2 at 1.43.
+  double most_members_for_a_sparse_table = 1 << 20;   // At twice as many a sort takes half the time.
   double most_targets_for_a_sparse_table = 64 << 20;  // Halved none, doubled none.
   double most_targets_in_cache = 16 << 20;            // Halved none, doubled none.
   double most_slots_per_entry_in_cache = 16;          // Halved none, doubled none.
   double most_slots_per_entry = 2;                    // Halved none, doubled none.
 
-  // These three are the best for 800 random sums with few terms for each slot, of uniform, skewed and padded indices.
+  // These three are near the best for 800 random sums with few terms for each slot, of uniform, skewed and padded
+  // indices.
   double least_width_for_claims_in_place = 8;
-  double most_entries_for_claims = 480 << 10;
+  double most_entries_for_claims = 600 << 10;
   double most_members_for_claims = 12 << 20;
 
-  double most_limbs_of_a_row = 8;        // Halved 10 at 1.34, doubled 10 at 1.00.
-  double most_slices_of_a_batch = 3;     // Doubled 2 at 1.03.
-  double most_slices_of_wider_rows = 2;  // Halved none, doubled none.
+  // At 3 and 4 slots for an entry, claims take 0.6 to 0.8 of a table's time in place.
+  double most_slots_per_narrow_entry_in_place = 2;
+
+  double most_limbs_of_a_row = 8;          // Halved 10 at 1.34, doubled 10 at 1.00.
+  double most_slices_of_a_batch = 3;       // Doubled 2 at 1.03.
+  double most_slices_of_lone_members = 6;  // At 4 slices the table takes 0.6 of a sort's time.
+  double most_slices_of_wider_rows = 2;    // Halved none, doubled none.
 };
 
 inline Tuning tuning;
