@@ -22,6 +22,7 @@ __device__ inline void end_phase() { cooperative_groups::this_grid().sync(); }
 
 // Ends a phase, and tells every thread whether `holds` was true in all. `votes` has a word for each block.
 __device__ inline bool end_phase_and(bool holds, unsigned* votes) {
+  static_assert(kMostPhasedBlocks <= kPhasedThreads, "a thread reads one vote");
   holds = __syncthreads_and(holds);
   if (threadIdx.x == 0) votes[blockIdx.x] = holds;
   end_phase();
