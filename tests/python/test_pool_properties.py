@@ -313,6 +313,18 @@ def test_windows_on_padding_alone_hide_no_others(target, kernel):
         check_gradient(np.random.default_rng(0), y, x, torch.Tensor.contiguous, oracle.max_pool(array(x), axes)[2])
 
 
+@on_each(kernels("pool", "forward"))
+@pytest.mark.parametrize("strides", [(600, 200, 1, 5000), (600, 1, 3, 1)], ids=["planar", "channels_last"])
+def test_the_stride_of_a_row_of_one_element_does_not_matter(target, kernel, strides):
+    x = torch.randn(1200, device=target.device).as_strided((2, 3, 200, 1), strides)
+    axes = [oracle.sliding_axis(200, 40, 2, 0, 0, 1, False), oracle.sliding_axis(1, 1, 1, 0, 0, 1, False)]
+    with forcing(kernel):
+        y, indices = millpond.max_pool2d(x, (40, 1), (2, 1), return_indices=True)
+    values, winners, _ = oracle.max_pool(array(x), axes)
+    assert_close(y, values)
+    assert_close(indices, winners)
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 700, 701), (1, 3, 512, 512), (2, 8, 300, 300), (1, 37, 200, 201)], ids=str)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
 def test_huge_windows(device, shape, layout):

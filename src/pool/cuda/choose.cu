@@ -165,7 +165,7 @@ constexpr PoolRule kAverageBackward[] = {
     kSmallBackwardStaged, kSmallBackward, kLines, kRuns, kTiles, kSlabs, kAxes, kAnyBackward, last_resort(kPortable),
 };
 
-constexpr PoolRule kLpForward[] = {kSplit, kAny, last_resort(kPortable)};
+constexpr PoolRule kLpForward[] = {kAxes, kSplit, kAny, last_resort(kPortable)};
 constexpr PoolRule kLpSharing[] = {kSlabs, kAnyBackward};
 
 constexpr PoolRule kLpBackward[] = {

@@ -98,17 +98,12 @@ std::vector<Pass> plan_passes(const Problem& problem) {
     if (lines * lanes * greater(read(n), written(n)) >= kMaxInt) return {};
     const bool counts_taps = g.divisor.fixed == 0 && !counts_every_tap(g, axes[n]);
     if (g.divisor.fixed == 0 && !counts_taps) divisor *= axes[n].taps;
-    Pass pass{axes[n],
-              reach_of(g.placement, axes[n], is_gradient),
-              is_gradient,
-              false,
-              counts_taps,
-              place_steps[n],
-              int(lines),
-              read(n),
-              written(n),
-              int(lanes),
-              1};
+    Pass pass{axes[n],        reach_of(g.placement, axes[n], is_gradient),
+              is_gradient,    passes.empty(),
+              false,          counts_taps,
+              place_steps[n], int(lines),
+              read(n),        written(n),
+              int(lanes),     1};
     if (!cut_tiles(problem, pass)) return {};
     passes.push_back(pass);
     lengths[n] = written(n);

@@ -22,7 +22,7 @@ struct Pass {
 
   QuickAxis axis;
   Reach reach;
-  bool is_gradient, is_last;
+  bool is_gradient, is_first, is_last;
   bool counts_taps;  // Whether an average's divisor varies along this axis.
   int place_step;    // What one tap along this axis adds to a place.
   int all_lines, read, written, all_lanes;

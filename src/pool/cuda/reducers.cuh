@@ -66,6 +66,17 @@ __device__ __noinline__ Real any_lp_factor(const Geometry& geometry, Real total,
   return lp_factor(&geometry, total, gradient);
 }
 
+// For a kernel that finishes each output by itself.
+struct OneLane {
+  static constexpr bool kAdjacent = false;
+  static constexpr bool kStaged = false;
+  static constexpr int kCount = 1;
+  int image, number;
+
+  __device__ bool is_real(int /*v*/) const { return true; }
+  __device__ int channel(int /*v*/) const { return number; }
+};
+
 // An Lp pass writes the norms; or, if it is given their gradients, the factors of gather_powers.cu, which are wide.
 template <class T, class L, class Layout>
 __device__ void finish_lp(const Layout& layout, const Buffers<T>& buffers, const L& lanes, const OutputWindows& w,

@@ -1,5 +1,5 @@
-// Windows that overlap widely, one axis at a time: maxima and averages, and an average's gradient, which sums the
-// outputs over each input. Every pass sees a dense tensor as [lines, the axis, lanes].
+// Windows that overlap widely, one axis at a time: maxima, averages and Lp norms, and an average's gradient, which
+// sums the outputs over each input. Every pass sees a dense tensor as [lines, the axis, lanes].
 // Owner:      a block owns a tile of a pass's result, and a thread a run of neighbouring results along the axis.
 // Repeatable: a run's windows all touch one pivot. The thread sums from there to the left, and then to the right:
 //
@@ -84,21 +84,25 @@ __device__ int steps_along(const Pass& pass, int stretch, int within) {
 }
 
 // Beyond the tile it reads the tensor's first element, so that no branch holds the loads apart.
-template <bool kIsMax, class From, class Real>
+template <bool kIsMax, bool kIsLp, class From, class Real>
 __device__ void load_tile(const Layout& layout, const Pass& pass, const Tile& tile, const From* source, Real* terms) {
   const int count = tile.lines * pass.span * pass.lanes.divisor;
   const Stretches side = tile.side(pass, pass.read, tile.read);
   for (int first = threadIdx.x; first < count; first += kLoadsInFlight * kThreads) {
-    From values[kLoadsInFlight];
+    Pack<From, kLoadsInFlight> values;
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t) {
       int stretch = first + t * kThreads;
       const int within = pass.read_stretch.peel(stretch);
       values[t] = *cuda::advanced(source, side.holds(stretch, within) ? side.offset(stretch, within) : 0);
     }
+    Pack<Real, kLoadsInFlight> wide;
+#pragma unroll
+    for (int t = 0; t < kLoadsInFlight; ++t) wide[t] = widen(values[t]);
+    if (kIsLp && pass.is_first) wide = powers_of(wide, as_wide(layout.norm, wide[0]));
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t) {
-      if (first + t * kThreads < count) terms[padded(first) + t * padded(kThreads)] = widen(values[t]);
+      if (first + t * kThreads < count) terms[padded(first) + t * padded(kThreads)] = wide[t];
     }
   }
   const int to_divide = !kIsMax && pass.is_gradient && pass.counts_taps ? count : 0;
@@ -199,16 +203,17 @@ struct PassBuffers {
   const int* earlier_places;
   To* result;
   int* places;
-  void* positions;  // The caller's, for the last pass.
+  Buffers<To> callers;  // For the last pass.
 };
 
-__device__ void record_winner(const Layout& layout, const Sites& sites, void* positions, int offset, int place) {
-  if (layout.recorded == kPlaces) return void(static_cast<Byte*>(positions)[offset] = place);
-  static_cast<Long*>(positions)[offset] =
-      index_of_place(layout, windows_of(layout, Site(layout, sites, offset)), place);
+template <class T>
+__device__ void record_winner(const Layout& layout, const Sites& sites, const Buffers<T>& buffers, int offset,
+                              int place) {
+  if (layout.recorded == kPlaces) return void(buffers.places[offset] = place);
+  buffers.indices[offset] = index_of_place(layout, windows_of(layout, Site(layout, sites, offset)), place);
 }
 
-template <class From, class To, bool kIsMax, bool kTracks>
+template <class From, class To, bool kIsMax, bool kTracks, bool kIsLp>
 __global__ void __launch_bounds__(kThreads)
     slide_axes(const __grid_constant__ Layout layout, const __grid_constant__ Pass pass,
                const __grid_constant__ Sites sites, const PassBuffers<From, To> buffers) {
@@ -216,7 +221,7 @@ __global__ void __launch_bounds__(kThreads)
   using Real = Wide<From>;
   const Tile tile(pass);
   const Staged<Real, kIsMax, kTracks> staged(pass);
-  load_tile<kIsMax>(layout, pass, tile, buffers.source, staged.terms);
+  load_tile<kIsMax, kIsLp>(layout, pass, tile, buffers.source, staged.terms);
   __syncthreads();
   if (staged.has_chunks(pass)) {
     staged.total_chunks(pass, tile);
@@ -226,7 +231,7 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   const Stretches side = tile.side(pass, pass.written, tile.written);
-  const bool counts_taps = !kIsMax && !pass.is_gradient && pass.counts_taps;
+  const bool counts_taps = !kIsMax && !kIsLp && !pass.is_gradient && pass.counts_taps;
   const auto even_divisor = static_cast<Real>(pass.divisor);
   const Real even_inverse = reciprocal(even_divisor);
 #pragma unroll 2
@@ -236,6 +241,12 @@ __global__ void __launch_bounds__(kThreads)
     if (!side.holds(stretch, within)) continue;
     const int offset = side.offset(stretch, within);
     auto [value, position] = staged.kept(item);
+    if (kIsLp && pass.is_last) {
+      const Site site(layout, sites, offset);
+      finish_lp(layout, buffers.callers, OneLane{site.image, site.group}, windows_of(layout, site), site.z, site.y,
+                site.x, {{value}});
+      continue;
+    }
     if (counts_taps) {
       const Real divisor =
           even_divisor * taps_counted<Real>(layout, pass, tile.written.begin + steps_along(pass, stretch, within));
@@ -252,7 +263,7 @@ __global__ void __launch_bounds__(kThreads)
         const int beside = tile.side(pass, pass.read, tile.read).offset(stretch, within);
         place += buffers.earlier_places[beside + (position - steps) * pass.all_lanes];
       }
-      pass.is_last ? record_winner(layout, sites, buffers.positions, offset, place)
+      pass.is_last ? record_winner(layout, sites, buffers.callers, offset, place)
                    : void(buffers.places[offset] = place);
     }
   }
@@ -272,13 +283,15 @@ struct Between {
   }
 };
 
-template <class T, bool kIsMax, bool kTracks>
+template <class T, bool kIsMax, bool kTracks, bool kIsLp = false>
 void launch(const Context& context, const Problem& problem) {
   using Carried = std::conditional_t<kIsMax, T, Wide<T>>;
   const std::vector<Pass> passes = plan_passes(problem);
   Between between;
   carve_workspace(context, [&](Carver& carver) { between.carve(carver, problem, passes); });
-  const Layout layout = layout_of(problem, 1, false);
+  Layout layout = layout_of(problem, 1, false);
+  // Sites must be numbered as the outputs lie, whatever the stride of a row of one element.
+  layout.channels_inner = problem.params.channels_last != 0;
   const Sites sites(layout, layout.z.outputs, layout.y.outputs, layout.x.outputs);
   for (std::size_t n = 0; n < passes.size(); ++n) {
     const Pass& pass = passes[n];
@@ -291,8 +304,8 @@ void launch(const Context& context, const Problem& problem) {
       const PassBuffers<From, To> buffers{typed<From>(n == 0 ? problem.source : between.values[n - 1]),
                                           n == 0 ? nullptr : between.places[n - 1],
                                           typed<To>(pass.is_last ? problem.result : between.values[n]),
-                                          pass.is_last ? nullptr : between.places[n], problem.positions};
-      cuda::launch(context, slide_axes<From, To, kIsMax, kTracks>, grid, layout, pass, sites, buffers);
+                                          pass.is_last ? nullptr : between.places[n], Buffers<To>(problem)};
+      cuda::launch(context, slide_axes<From, To, kIsMax, kTracks, kIsLp>, grid, layout, pass, sites, buffers);
     };
     const auto launch_from = [&](auto from) { pass.is_last ? launch_with(from, T{}) : launch_with(from, Carried{}); };
     n == 0 ? launch_from(T{}) : launch_from(Carried{});
@@ -303,7 +316,7 @@ bool applies(const Problem& problem) {
   const Params& p = problem.params;
   const Operation operation = problem.operation;
   const bool last = p.channels_last != 0;
-  return (operation == Operation::kMax || operation == Operation::kAverage ||
+  return (operation == Operation::kMax || operation == Operation::kAverage || operation == Operation::kLp ||
           operation == Operation::kAverageBackward) &&
          (p.placement == kAdaptive || pads_less_than_kernel(p)) && kernel_volume(problem) < kMaxInt &&
          is_dense(problem.input_shape(), p.input, last) && is_dense(problem.output_shape(), p.output, last) &&
@@ -314,6 +327,7 @@ bool applies(const Problem& problem) {
 void run(const Context& context, const Problem& problem) {
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
+    if (problem.operation == Operation::kLp) return launch<T, false, false, true>(context, problem);
     if (problem.operation != Operation::kMax) return launch<T, false, false>(context, problem);
     if (problem.params.recorded == kNoPositions) return launch<T, true, false>(context, problem);
     launch<T, true, true>(context, problem);

@@ -1,7 +1,7 @@
 // Large windows, forward.
 // Owner:      a team of threads shares one output's window, for its lanes; a huge window has a team for each part.
-// Repeatable: member m takes taps m, m + size, ...; members and parts are then combined in order. The sizes depend on
-//             the shape alone.
+// Repeatable: member m takes real taps m, m + size, ...; members and parts are then combined in order. The sizes
+//             depend on the shape alone.
 // Cost:       each element is read once per window that holds it.
 //
 // Neighbouring threads must read neighbouring addresses. With four teams (A to D) of three members, threads go:
@@ -21,11 +21,11 @@ constexpr int kLoadsInFlight = 4;
 constexpr int kNoPlace = 0x7fffffff;
 
 struct Teams {
-  int size_bits;  // A team has 1 << size_bits members.
-  int parts;      // Of each window.
-  int taps, taps_per_part;
-  int count;  // Of teams in each part.
-  int step;   // Between neighbouring taps if all are real and evenly spaced, as in global pooling; or else 0.
+  int size_bits;            // A team has 1 << size_bits members.
+  int parts;                // Of each window.
+  int taps, taps_per_part;  // The most that are real.
+  int count;                // Of teams in each part.
+  int step;  // Between neighbouring taps if all are real and evenly spaced, as in global pooling; or else 0.
 };
 
 // The result for some of a window's taps, in one lane.
@@ -53,14 +53,33 @@ struct Share {
   }
 };
 
-struct OneLane {
-  static constexpr bool kAdjacent = false;
-  static constexpr bool kStaged = false;
-  static constexpr int kCount = 1;
-  int image, number;
+// The taps of a window that are not on padding. They are numbered in scan order, and placed from the first of them.
+struct RealTaps {
+  int3 first, sides;
 
-  __device__ bool is_real(int /*v*/) const { return true; }
-  __device__ int channel(int /*v*/) const { return number; }
+  __device__ explicit RealTaps(const OutputWindows& w) : first{w.x.real.begin, w.y.real.begin, w.z.real.begin} {
+    sides = {max(w.x.real.end - first.x, 0), max(w.y.real.end - first.y, 0), max(w.z.real.end - first.z, 0)};
+  }
+
+  __device__ int count() const { return sides.x * sides.y * sides.z; }
+
+  __device__ int3 at(unsigned number) const {
+    const unsigned row = number / max(sides.x, 1), plane = row / max(sides.y, 1);
+    return make_int3(number - row * sides.x, row - plane * sides.y, plane);
+  }
+
+  // Adds two numbers by their coordinates, without a division.
+  __device__ void advance(int3& tap, int3 step) const {
+    tap = {tap.x + step.x, tap.y + step.y, tap.z + step.z};
+    if (tap.x >= sides.x) tap.x -= sides.x, ++tap.y;
+    if (tap.y >= sides.y) tap.y -= sides.y, ++tap.z;
+  }
+
+  // The same tap's number among all of the window's.
+  __device__ int place_of(const Layout& layout, int number) const {
+    const int3 tap = at(number);
+    return ((first.z + tap.z) * layout.y.taps + first.y + tap.y) * layout.x.taps + first.x + tap.x;
+  }
 };
 
 template <class T, bool kIsMax, bool kIsLp>
@@ -76,18 +95,10 @@ __device__ void finish_lane(const Layout& layout, const Buffers<T>& buffers, con
   };
   if (!kIsMax) all.value /= divisor_of<Wide<T>>(layout.divisor, w.z, w.y, w.x);
   element(buffers.result, layout.output) = narrow<T>(all.value);
-  if (layout.recorded == kPlaces) element(buffers.places, layout.positions) = all.place == kNoPlace ? 0 : all.place;
-  if (layout.recorded == kIndices) element(buffers.indices, layout.positions) = index_of_place(layout, w, all.place);
-}
-
-// The offset of a tap from the start of its channel, or -1 if it is on padding.
-__device__ int offset_of_tap(const Layout& layout, const OutputWindows& w, int tap) {
-  const int x = layout.x.by_taps.peel(tap);
-  const int y = layout.y.by_taps.peel(tap);
-  const auto is_real = [](const Window<int>& window, int t) { return t >= window.real.begin && t < window.real.end; };
-  if (!is_real(w.x, x) || !is_real(w.y, y) || !is_real(w.z, tap)) return -1;
-  return layout.input.at(w.z.origin + tap * layout.z.dilation, w.y.origin + y * layout.y.dilation,
-                         w.x.origin + x * layout.x.dilation);
+  if (!kIsMax || layout.recorded == kNoPositions) return;
+  const int place = all.place == kNoPlace ? 0 : RealTaps(w).place_of(layout, all.place);
+  if (layout.recorded == kPlaces) element(buffers.places, layout.positions) = place;
+  if (layout.recorded == kIndices) element(buffers.indices, layout.positions) = index_of_place(layout, w, place);
 }
 
 // A thread's place among the teams of its block.
@@ -112,12 +123,24 @@ __device__ void scan_own_taps(const Layout& layout, const Teams& teams, const Se
                               const T* source, Share<Wide<T>> (&lanes)[L::kCount]) {
   const LanePointers<const T, L> input(source, layout.input, L(layout, site.image, site.group));
   const OutputWindows w = windows_of(layout, site);
+  const RealTaps real(w);
+  const bool is_even = kRuns || teams.step > 0;
   const int begin = seat.part * teams.taps_per_part + seat.member;
-  const int end = min((seat.part + 1) * teams.taps_per_part, teams.taps);
-  const int run_start = layout.input.at(w.z.origin, w.y.origin, w.x.origin);
+  const int end = min((seat.part + 1) * teams.taps_per_part, is_even ? teams.taps : real.count());
+  const int origin = layout.input.at(w.z.origin, w.y.origin, w.x.origin);
+  const auto offset_at = [&](int3 tap) {
+    return layout.input.at(tap.z * layout.z.dilation, tap.y * layout.y.dilation, tap.x * layout.x.dilation);
+  };
+  const int corner = is_even ? origin : origin + offset_at(real.first);
+  int3 next = {}, step = {};
+  if (!is_even) next = real.at(begin), step = real.at(seat.size);
+  // Called for each of the member's taps in turn.
   const auto offset_of = [&](int tap) {
     if (tap >= end) return -1;
-    return kRuns || teams.step > 0 ? run_start + tap * teams.step : offset_of_tap(layout, w, tap);
+    if (is_even) return corner + tap * teams.step;
+    const int3 own = next;
+    real.advance(next, step);
+    return corner + offset_at(own);
   };
   // Places count this member's turns, to fit in 16 bits.
   Reducer mine = Reducer::none(0);
@@ -164,8 +187,9 @@ __device__ int post_share_of_warp(const Layout& layout, const Seat& seat, Share<
   return in_warp;
 }
 
+// Left to itself, the compiler saves registers on a run by waiting for each load in turn.
 template <class Reducer, class L, bool kRuns>
-__global__ void __launch_bounds__(kTeamBlock)
+__global__ void __launch_bounds__(kTeamBlock, kRuns ? 4 : 0)
     split_windows(const __grid_constant__ Layout layout, const Sites sites, const Teams teams,
                   const Buffers<typename Reducer::T> buffers, Share<Wide<typename Reducer::T>>* parts) {
   cuda::await_turn();
@@ -254,7 +278,8 @@ void launch(const Context& context, const Problem& problem) {
   constexpr int kOutputs = kRuns ? 1 : L::kCount;
   const Layout layout = layout_of(problem, kOutputs, L::kAdjacent && !kRuns);
   const Sites sites(layout, layout.z.outputs, layout.y.outputs, layout.x.outputs);
-  const auto taps = static_cast<int>(kernel_volume(problem) / (kRuns ? L::kCount : 1));
+  const auto most_real = [](const auto& axis) { return lesser(axis.taps, axis.length); };
+  const int taps = most_real(layout.z) * most_real(layout.y) * most_real(layout.x) / (kRuns ? L::kCount : 1);
   const Teams teams = form_teams(layout, sites.count, taps, kRuns ? L::kCount : even_step(layout));
   const Long outputs = Long{teams.count} * kOutputs;
   Share<Wide<T>>* parts = nullptr;
@@ -277,10 +302,7 @@ void launch_operation(const Context& context, const Problem& problem) {
   launch<Sum<T, L>, L, kRuns>(context, problem);
 }
 
-// Teams visit taps on padding too, so a kernel far larger than the input is not for them.
-bool applies(const Problem& problem) {
-  return kernel_volume(problem) <= lesser(8 * input_plane(&problem.params) + 1024, kMaxInt / 4);
-}
+bool applies(const Problem& problem) { return kernel_volume(problem) <= kMaxInt / 4; }
 
 void run(const Context& context, const Problem& problem) {
   with_float_type(problem.dtype, [&](auto element) {
