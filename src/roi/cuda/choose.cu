@@ -48,18 +48,18 @@ bool suits_quads(const Problem& problem) {
 // With few channels, an owner spends more on finding its outputs than their few terms cost as atomics.
 bool outputs_have_few_terms(const Problem& problem) {
   const Params& p = problem.params;
+  const bool has_small_table = problem.map_elements(0) <= tuning.most_map_elements_for_atomics;
   if (p.method == kPool) {
     const bool idles_a_band = p.images * p.channels <= tuning.most_planes_for_pool_atomics ||
                               problem.bins() <= tuning.most_bins_for_pool_atomics;
-    return idles_a_band && problem.outputs() <= tuning.most_pool_outputs_for_atomics &&
+    return idles_a_band && has_small_table && problem.outputs() <= tuning.most_pool_outputs_for_atomics &&
            density(problem) >= tuning.least_density_for_pool_atomics;
   }
   if (is_position_sensitive(p.method)) {
-    return p.boxes >= tuning.least_sensitive_boxes_per_plane_for_atomics * p.images * p.channels &&
-           problem.map_elements(0) <= tuning.most_sensitive_elements_for_atomics &&
+    return p.boxes >= tuning.least_sensitive_boxes_per_plane_for_atomics * p.images * p.channels && has_small_table &&
            usual_bin_side(p) <= tuning.most_sensitive_bin_side_for_atomics;
   }
-  const bool is_a_small_crowd = p.channels <= tuning.most_channels_for_atomics &&
+  const bool is_a_small_crowd = has_small_table && p.channels <= tuning.most_channels_for_atomics &&
                                 p.boxes >= tuning.least_boxes_per_image_for_atomics * p.images &&
                                 problem.outputs() <= tuning.most_outputs_for_atomics;
   const bool has_single_samples = p.sampling_ratio == 1 && density(problem) >= tuning.least_density_for_atomics &&

@@ -26,16 +26,16 @@ struct Tuning {
   double least_boxes_for_atomics = 8192;          // Halved none, doubled none.
   double least_density_for_atomics = 0.5;         // Halved 1 at 0.92, doubled 1 at 1.54.
 
-  // The rest are the best for 800 random problems of few channels.
-  double most_channels_for_atomics = 4;
-  double least_boxes_per_image_for_atomics = 256;
-  double most_outputs_for_atomics = 512 << 10;
+  // The rest are the best for 1,000 random problems of few channels.
+  double most_map_elements_for_atomics = 4 << 20;
+  double most_channels_for_atomics = 12;
+  double least_boxes_per_image_for_atomics = 200;
+  double most_outputs_for_atomics = 1 << 20;
   double most_planes_for_pool_atomics = 64;
   double most_bins_for_pool_atomics = 4;
   double most_pool_outputs_for_atomics = 4 << 20;
   double least_density_for_pool_atomics = 0.125;
   double least_sensitive_boxes_per_plane_for_atomics = 256;
-  double most_sensitive_elements_for_atomics = 4 << 20;
   double most_sensitive_bin_side_for_atomics = 8;
 };
 
