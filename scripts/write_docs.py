@@ -46,6 +46,7 @@ gradient computed by the forward kernel, and `_dilated` with taps that lie apart
 | Quad | 2 x 2 pixels |
 | Entry, slot | One value of a scatter's index, with its row of `src`; the row of the output that it names |
 | Member, target | One element of `src`; the element of the output that it goes to |
+| Bucket | The members of a few thousand targets, which one block sums |
 | Claim | An entry's mark on its slot, made by an atomic |
 | Plan, without workspace | The making of a `ScatterPlan`; a call from C++ that lends no scratch memory |"""
 

@@ -30,7 +30,10 @@ import millpond.torch_scatter
 REDUCTIONS = ("sum", "mean", "prod", "amax", "amin")
 PASSES = ("forward", "backward")
 ONLY_FOR_FLOATS = [
-    *(("cuda", name) for name in ("sort_groups", "search_index", "atomic_fixed_point", "atomic_claims")),
+    *(
+        ("cuda", name)
+        for name in ("sort_groups", "search_index", "atomic_fixed_point", "atomic_claims", "atomic_buckets")
+    ),
     *((name, "sort_short_groups") for name in INSTRUCTION_SETS),
 ]
 
@@ -132,7 +135,14 @@ def test_integers_are_exact(target, kernel, seeds):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(
-    ("kernel", "slots"), [("atomic_fixed_point", 9), ("atomic_fixed_point", 500), ("atomic_claims", 500)]
+    ("kernel", "slots"),
+    [
+        ("atomic_fixed_point", 9),
+        ("atomic_fixed_point", 500),
+        ("atomic_claims", 500),
+        ("atomic_buckets", 9),
+        ("atomic_buckets", 500),
+    ],
 )
 def test_fixed_point_sums_keep_each_target_s_own_scale(cuda, dtype, kernel, slots):
     info = torch.finfo(dtype)
@@ -176,6 +186,7 @@ def draw_nearly_orderly_index(rng):
     [
         ("atomic_fixed_point", "sum"),
         ("atomic_fixed_point", "mean"),
+        ("atomic_buckets", "mean"),
         ("atomic_integers", "amax"),
         ("atomic_integers", "amin"),
     ],
@@ -207,8 +218,51 @@ def test_a_table_larger_than_the_cache(cuda, reduce, kind, shape, dim):
     index = (rng.random(src_shape if dim else (src_shape[0], 1)) ** 3 * shape[dim]).astype(np.int64)
     problem = Problem(shape, src_shape, dim, reduce, True, torch.tensor(index, device=cuda).expand(src_shape))
     base, src = (random_values(rng, each, torch.float32, kind).to(cuda) for each in (shape, src_shape))
-    with reaching("atomic_fixed_point", cuda, "scatter", "forward"):
+    with reaching("atomic_buckets", cuda, "scatter", "forward"):
         assert_close(problem(base, src), problem.expected(base, src)[0], 30)
+
+
+@pytest.mark.parametrize(
+    ("entries", "slots", "dtype"),
+    [(4_500_001, 2_500_003, torch.float32), (3_000_000, 70_001, torch.float16), (90_000, 30_000_001, torch.float64)],
+    ids=["chunks", "crowds", "slices"],
+)
+@pytest.mark.parametrize("kind", ["normal", "special"])
+def test_buckets_larger_than_a_round_of_blocks(cuda, entries, slots, dtype, kind):
+    rng = np.random.default_rng(0)
+    index = (rng.random(entries) ** 3 * slots).astype(np.int64)
+    base, src = (random_values(rng, length, dtype, kind).to(cuda) for length in (slots, entries))
+    with np.errstate(invalid="ignore"):
+        sums = array(base) + np.bincount(index, array(src), slots)
+    index = torch.tensor(index, device=cuda)
+    with reaching("atomic_buckets", cuda, "scatter", "forward"):
+        assert_close(
+            millpond.scatter_reduce(base, 0, index, src, "mean"), sums / array(index.bincount(minlength=slots) + 1), 1
+        )
+        assert_close(millpond.index_add(base, 0, index, src, out=base), sums, 30)
+
+
+@pytest.mark.parametrize(("kernel", "zero"), [("atomic_fixed_point", 0.0), ("atomic_buckets", -0.0)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_sums_on_one_scale_are_exact(cuda, kernel, zero, dtype, seeds):
+    """Every term has its negative beside it, but for one in each target, which is among the least of all."""
+    for seed in seeds(10):
+        rng = np.random.default_rng(seed)
+        pairs, slots = 20_000, pick(rng, [3, 1001, 30_000])
+        terms, kept = (
+            torch.tensor(
+                rng.uniform(1, 2, count) * rng.choice([-1, 1], count) * 2.0 ** rng.integers(-44, top, count)
+            ).to(dtype)
+            for count, top in ((pairs, 0), (slots, -40))
+        )
+        kept[0] = 0
+        index = torch.tensor(rng.integers(slots, size=pairs))
+        index, src = torch.cat([index, torch.arange(slots), index]), torch.cat([terms, kept, -terms])
+        with reaching(kernel, cuda, "scatter", "forward"):
+            y = millpond.index_add(
+                torch.full((slots,), zero, dtype=dtype, device=cuda), 0, index.to(cuda), src.to(cuda)
+            )
+        assert_same_bits(y, kept)
 
 
 @pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)

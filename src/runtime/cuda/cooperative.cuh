@@ -60,21 +60,36 @@ inline int device_attribute(const Context& context, cudaDeviceAttr attribute) {
   return value;
 }
 
-// With as many of the `wanted` blocks as fit.
+// As many of the `wanted` as the device allows a block.
+inline int dynamic_shared_bytes(const Context& context, int wanted) {
+  if (context.dry_run != nullptr) return wanted;
+  return lesser(wanted, device_attribute(context, cudaDevAttrMaxSharedMemoryPerBlockOptin));
+}
+
+struct PhasedGrid {
+  Long wanted_blocks;
+  int shared_bytes;  // The same in every launch of a kernel on a device.
+
+  PhasedGrid(Long wanted_blocks, int shared_bytes = 0) : wanted_blocks(wanted_blocks), shared_bytes(shared_bytes) {}
+};
+
+// With as many of the wanted blocks as fit.
 template <auto kKernel, class... Arguments>
-void launch_phases(const Context& context, Long wanted, const Arguments&... arguments) {
+void launch_phases(const Context& context, PhasedGrid grid, const Arguments&... arguments) {
   if (only_counts_launch(context)) return;
   static std::array<std::atomic<int>, kMaxDevices> resident_blocks{};
   std::atomic<int>& resident = resident_blocks[context.device_index];
   if (resident == 0) {
     int each = 0;
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kKernel, kPhasedThreads, 0));
+    if (grid.shared_bytes > kSharedBytes)
+      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kKernel, kPhasedThreads, grid.shared_bytes));
     resident = lesser(each * device_attribute(context, cudaDevAttrMultiProcessorCount), kMostPhasedBlocks);
   }
   // A stream may be confined to a part of the device.
-  for (Long blocks = clamped<Long>(wanted, 1, resident);; blocks /= 2) {
-    const cudaError_t error =
-        try_launch(context, kKernel, {blocks, kPhasedThreads}, /*is_cooperative=*/true, arguments...);
+  for (Long blocks = clamped<Long>(grid.wanted_blocks, 1, resident);; blocks /= 2) {
+    const cudaError_t error = try_launch(context, kKernel, {blocks, kPhasedThreads, std::size_t(grid.shared_bytes)},
+                                         /*is_cooperative=*/true, arguments...);
     if (error != cudaErrorCooperativeLaunchTooLarge || blocks == 1) return check(error);
     cudaGetLastError();
   }

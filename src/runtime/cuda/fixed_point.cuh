@@ -18,6 +18,36 @@ inline int term_bits_for(Long most_terms) { return 62 - bits_for(most_terms); }
 // How large a sum's terms are. A sum of zeros is -0 only if all of them are.
 enum Size : unsigned { kNothing, kNegativeZero, kPositiveZero, kFirstExponent };
 
+// The least and the greatest size of some terms that are not zero, each kept as a maximum in half of a word.
+struct Sizes {
+  unsigned halves = 0;
+
+  __device__ void join(unsigned other) { halves = __vmaxu2(halves, other); }
+  __device__ void add(unsigned size) { join(size >= kFirstExponent ? ~size << 16 | size : 0); }
+  __device__ unsigned least() const { return ~halves >> 16; }
+  __device__ unsigned greatest() const { return greater<unsigned>(halves & 0xffff, kFirstExponent); }
+
+  __device__ void join_block(unsigned* by_warp) {
+    const auto join_warp = [&] {
+      for (int distance = 1; distance < kWarp; distance *= 2) join(__shfl_xor_sync(kAllLanes, halves, distance));
+    };
+    join_warp();
+    if (lane_number() == 0) by_warp[threadIdx.x / kWarp] = halves;
+    __syncthreads();
+    join(by_warp[lane_number() % (kPhasedThreads / kWarp)]);
+    join_warp();
+  }
+
+  // Ends a phase, after which every thread has the sizes that any saw. `by_warp` is in shared memory.
+  __device__ void join_grid(unsigned* by_warp, unsigned* by_block) {
+    join_block(by_warp);
+    if (threadIdx.x == 0) by_block[blockIdx.x] = halves;
+    end_phase();
+    if (threadIdx.x < gridDim.x) join(by_block[threadIdx.x]);
+    join_block(by_warp);
+  }
+};
+
 template <class W>
 struct FixedPoint {
   static constexpr int kLimbs = sizeof(W) / sizeof(float);
@@ -43,9 +73,11 @@ struct FixedPoint {
     return term_bits - 1 + kBias - static_cast<int>(size - kFirstExponent);
   }
 
-  // With one more limb, of what the others leave over.
-  __device__ bool holds_exactly(unsigned least_size, unsigned size) const {
-    return size < kNotFinite && size <= least_size + (kLimbs + 1) * term_bits - std::numeric_limits<W>::digits;
+  // The size that suits all of the terms, or kNothing, if so many bits are kept of what the limbs leave over.
+  __device__ unsigned common_size(Sizes all, int left_over_bits) const {
+    const unsigned size = all.greatest();
+    const int spare_bits = kLimbs * term_bits + left_over_bits - std::numeric_limits<W>::digits;
+    return size < kNotFinite && size <= all.least() + spare_bits ? size : kNothing;
   }
 
   __device__ Limbs encode(W value, unsigned size, Limb& left_over) const {
@@ -87,28 +119,6 @@ struct FixedPoint {
   }
 };
 
-// The least and the greatest size of some terms that are not zero, each kept as a maximum in half of a word.
-struct Sizes {
-  unsigned halves = 0;
-
-  __device__ void join(unsigned other) { halves = __vmaxu2(halves, other); }
-  __device__ void add(unsigned size) { join(size >= kFirstExponent ? ~size << 16 | size : 0); }
-  __device__ unsigned least() const { return ~halves >> 16; }
-  __device__ unsigned greatest() const { return greater<unsigned>(halves & 0xffff, kFirstExponent); }
-
-  __device__ void join_block() {
-    __shared__ unsigned by_warp[kWarp];
-    const auto join_warp = [&] {
-      for (int distance = 1; distance < kWarp; distance *= 2) join(__shfl_xor_sync(kAllLanes, halves, distance));
-    };
-    join_warp();
-    if (lane_number() == 0) by_warp[threadIdx.x / kWarp] = halves;
-    __syncthreads();
-    join(by_warp[lane_number() % (kPhasedThreads / kWarp)]);
-    join_warp();
-  }
-};
-
 // Multiplies by a power of two that may be beyond the type's range.
 template <class W>
 struct Shift {
@@ -140,12 +150,9 @@ struct FixedSums {
 
   // Ends a phase in which the threads saw all terms. Returns the size that suits every cell, or kNothing.
   __device__ unsigned common_size(Sizes seen) const {
-    seen.join_block();
-    if (threadIdx.x == 0) sizes_by_block[blockIdx.x] = seen.halves;
-    end_phase();
-    if (threadIdx.x < gridDim.x) seen.join(sizes_by_block[threadIdx.x]);
-    seen.join_block();
-    return format.holds_exactly(seen.least(), seen.greatest()) ? seen.greatest() : kNothing;
+    __shared__ unsigned by_warp[kPhasedThreads / kWarp];
+    seen.join_grid(by_warp, sizes_by_block);
+    return format.common_size(seen, format.term_bits);
   }
 
   __device__ void add_left_over(unsigned cell, Limb left_over) const {

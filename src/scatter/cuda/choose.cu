@@ -62,7 +62,7 @@ bool suits_integers(const Problem& problem) {
 // In place, a table is visited whole for the sake of a few rows. That is cheap if they are narrow and not too few.
 bool would_visit_idle_rows(const Problem& problem) {
   const Params& p = problem.params;
-  const bool is_wide = problem.lanes() >= tuning.least_width_for_claims_in_place;
+  const bool is_wide = problem.lanes() >= tuning.least_width_for_claims;
   return is_sparse(problem) ||
          (p.in_place != 0 && p.slots > (is_wide ? 1 : tuning.most_slots_per_narrow_entry_in_place) * p.entries);
 }
@@ -70,19 +70,30 @@ bool would_visit_idle_rows(const Problem& problem) {
 // An entry takes several scattered steps, which a sort of many does better.
 bool suits_claims(const Problem& problem) {
   const Params& p = problem.params;
-  return would_visit_idle_rows(problem) && p.entries <= tuning.most_entries_for_claims &&
+  const bool has_many_idle_cells = problem.lanes() >= tuning.least_width_for_claims && p.slots >= 2 * p.entries &&
+                                   target_count(&p) >= tuning.least_half_idle_targets_for_claims;
+  return (would_visit_idle_rows(problem) || has_many_idle_cells) && p.entries <= tuning.most_entries_for_claims &&
          p.entries * problem.lanes() <= tuning.most_members_for_claims;
 }
 
-// Unless they are of independent batches, each slice of a large table reads all members again. But a sort costs as
-// much for an entry of one member as for a wider one.
+// A table costs far more for each target, and buckets more for each member. But the members of a row share the sectors
+// of their atomics, and the steps of a sort.
+bool suits_buckets(const Problem& problem) {
+  const Params& p = problem.params;
+  const Long targets = target_count(&p);
+  const bool is_vast_and_thin = targets > tuning.most_thinly_filled_targets_for_buckets && p.slots > p.entries;
+  if (problem.lanes() > tuning.most_lanes_for_buckets || is_vast_and_thin) return false;
+  if (p.inner == 1)
+    return targets >= tuning.least_lone_targets_for_buckets && p.slots <= tuning.most_slots_per_lone_member * p.entries;
+  return targets * limbs(problem) >= tuning.least_cells_of_rows_for_buckets &&
+         p.slots <= tuning.most_slots_per_dealt_row * p.entries;
+}
+
 bool suits_fixed_point(const Problem& problem) {
   const Params& p = problem.params;
-  const bool has_lone_members = problem.lanes() == 1 && p.entries >= p.slots;
-  const double of_a_batch = has_lone_members ? tuning.most_slices_of_lone_members : tuning.most_slices_of_a_batch;
-  const double most_slices = p.inner < 4 ? of_a_batch * independent_batches(p) : tuning.most_slices_of_wider_rows;
   const bool is_narrow = p.inner * limbs(problem) <= tuning.most_limbs_of_a_row;
-  return (is_narrow && fixed_point_slices(problem) <= most_slices && !would_visit_idle_rows(problem)) ||
+  const bool is_in_cache = target_count(&p) * limbs(problem) <= tuning.most_cells_of_a_table_of_sums;
+  return (is_narrow && is_in_cache && !would_visit_idle_rows(problem)) ||
          (is_small_and_uncrowded(problem) && !is_sparse(problem));
 }
 
@@ -91,6 +102,7 @@ constexpr Rule<Problem> kReduce[] = {
     {kSearchIndex, suits_search, "entries are few, and it is one launch"},
     {kAtomicIntegers, suits_integers,
      "the order cannot show in an extreme or an integer, and a sort would not be repaid"},
+    {kAtomicBuckets, suits_buckets, "rows are narrow, and their targets too many for a table in the cache"},
     {kAtomicClaims, suits_claims, "most entries have their slots to themselves"},
     {kAtomicFixedPoint, suits_fixed_point, "rows are narrow or few, and a sort would not be repaid"},
     {kSortGroups, always, "each row is read once, in vectors"},

@@ -10,9 +10,8 @@
 namespace millpond::scatter {
 
 extern const Kernel<Problem> kSortGroups, kSearchIndex, kPushBins, kSelectRows, kPortable;
-extern const Kernel<Problem> kAtomicIntegers, kAtomicFixedPoint, kAtomicClaims;
+extern const Kernel<Problem> kAtomicIntegers, kAtomicFixedPoint, kAtomicClaims, kAtomicBuckets;
 
-Long fixed_point_slices(const Problem& problem);
 Long index_reads_of_a_search(const Problem& problem);
 
 // A batch whose items each have their own index, as in scatter_add along the last axis, is many small problems: the

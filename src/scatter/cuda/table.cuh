@@ -97,6 +97,14 @@ __device__ inline bool crowds_its_cells(unsigned cell, int row_length) {
   return count >= (row_length <= 2 ? cuda::kWarp / 4 : greater(cuda::kWarp - row_length, cuda::kWarp / 2));
 }
 
+// Leaves one lane with each cell, and with the sum of its peers' terms. Returns those peers.
+template <class Word, int N>
+__device__ unsigned add_up_peers(unsigned& cell, Pack<Word, N>& terms) {
+  const unsigned peers = cuda::peers_of(cell, cell != kNoTarget);
+  if (!cuda::combine_peers(peers, terms, [](auto a, const auto& b) { return cuda::add_to(a, b), a; })) cell = kNoTarget;
+  return peers;
+}
+
 // An atomic instruction costs by the sectors that it touches, so two lanes carry the two limbs of one cell.
 template <class Word>
 __device__ void add_limb_pairs(Word* sums, unsigned cell, Pack<Word, 2> terms) {
@@ -114,12 +122,7 @@ __device__ void add_limb_pairs(Word* sums, unsigned cell, Pack<Word, 2> terms) {
 // Adds to a cell's sums, and to `count` if there is one. A warp's lanes call it together.
 template <class Word, int N>
 __device__ void add_to_cell(Word* sums, unsigned* count, unsigned cell, Pack<Word, N> terms, bool is_crowded) {
-  unsigned peers = 1;
-  if (is_crowded) {
-    peers = cuda::peers_of(cell, cell != kNoTarget);
-    if (!cuda::combine_peers(peers, terms, [](auto a, const auto& b) { return cuda::add_to(a, b), a; }))
-      cell = kNoTarget;
-  }
+  const unsigned peers = is_crowded ? add_up_peers(cell, terms) : 1;
   if constexpr (N == 2) add_limb_pairs(sums, cell, terms);
   if (cell == kNoTarget) return;
   if (N == 1 && terms[0] != 0) cuda::add_atomically(cuda::advanced(sums, cell), terms[0]);

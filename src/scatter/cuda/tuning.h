@@ -27,17 +27,26 @@ struct Tuning {
 
   // These three are near the best for 800 random sums with few terms for each slot, of uniform, skewed and padded
   // indices.
-  double least_width_for_claims_in_place = 8;
+  double least_width_for_claims = 8;
   double most_entries_for_claims = 600 << 10;
   double most_members_for_claims = 12 << 20;
+
+  // At 3.7 million, claims take 0.4 to 0.8 of a table's time.
+  double least_half_idle_targets_for_claims = 2 << 20;
 
   // At 3 and 4 slots for an entry, claims take 0.6 to 0.8 of a table's time in place.
   double most_slots_per_narrow_entry_in_place = 2;
 
-  double most_limbs_of_a_row = 8;          // Halved 10 at 1.34, doubled 10 at 1.00.
-  double most_slices_of_a_batch = 3;       // Doubled 2 at 1.03.
-  double most_slices_of_lone_members = 6;  // At 4 slices the table takes 0.6 of a sort's time.
-  double most_slices_of_wider_rows = 2;    // Halved none, doubled none.
+  // These are the best for 800 random sums of narrow rows. A lone member is a row of one element.
+  double most_lanes_for_buckets = 4;
+  double least_lone_targets_for_buckets = 750e3;
+  double least_cells_of_rows_for_buckets = 3e6;
+  double most_thinly_filled_targets_for_buckets = 64 << 20;
+  double most_slots_per_lone_member = 32;
+  double most_slots_per_dealt_row = 8;
+
+  double most_limbs_of_a_row = 8;  // Halved 10 at 1.34, doubled 10 at 1.00.
+  double most_cells_of_a_table_of_sums = 4 << 20;
 };
 
 inline Tuning tuning;
