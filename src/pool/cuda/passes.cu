@@ -96,14 +96,14 @@ std::vector<Pass> plan_passes(const Problem& problem) {
     Long lanes = p.channels_last != 0 ? p.channels : 1;
     for (int other = 0; other < 3; ++other) (other < n ? lanes : lines) *= other == n ? 1 : lengths[other];
     if (lines * lanes * greater(read(n), written(n)) >= kMaxInt) return {};
-    const bool counts_taps = g.divisor.fixed == 0 && !counts_every_tap(g, axes[n]);
-    if (g.divisor.fixed == 0 && !counts_taps) divisor *= axes[n].taps;
-    Pass pass{axes[n],        reach_of(g.placement, axes[n], is_gradient),
-              is_gradient,    passes.empty(),
-              false,          counts_taps,
-              place_steps[n], int(lines),
-              read(n),        written(n),
-              int(lanes),     1};
+    Pass pass{axes[n], reach_of(g.placement, axes[n], is_gradient)};
+    pass.is_gradient = is_gradient, pass.is_first = passes.empty();
+    pass.counts_taps = g.divisor.fixed == 0 && !counts_every_tap(g, axes[n]);
+    pass.place_step = place_steps[n];
+    pass.all_lines = static_cast<int>(lines), pass.all_lanes = static_cast<int>(lanes);
+    pass.read = read(n), pass.written = written(n);
+    pass.divisor = 1;
+    if (g.divisor.fixed == 0 && !pass.counts_taps) divisor *= axes[n].taps;
     if (!cut_tiles(problem, pass)) return {};
     passes.push_back(pass);
     lengths[n] = written(n);

@@ -245,8 +245,7 @@ void launch(const Context& context, const Problem& given) {
   s.may_be_ordered = p.entries >= p.slots;
   const auto carve = [&](Carver& carver) {
     s.buckets.carve(carver);
-    s.ordered =
-        OrderedIndex(p, reinterpret_cast<int*>(s.buckets.dealt), carver.take<unsigned>(cuda::kMostPhasedBlocks));
+    s.ordered = OrderedIndex(p, s.buckets.dealt, carver);
     s.sizes_by_block = carver.take<unsigned>(cuda::kMostPhasedBlocks);
   };
   cuda::Launcher launcher(context);

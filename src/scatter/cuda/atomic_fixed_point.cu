@@ -137,7 +137,7 @@ void launch(const Context& context, const Problem& given) {
     table.carve(carver, table.cells);
     table.counts = carver.take<unsigned>(needs_counts(p) ? p.outer * p.slots : 0);
     table.columns = carver.taken();
-    table.ordered = OrderedIndex(p, reinterpret_cast<int*>(table.sums), carver.take<unsigned>(cuda::kMostPhasedBlocks));
+    table.ordered = OrderedIndex(p, table.sums, carver);
     table.sizes_by_block = carver.take<unsigned>(cuda::kMostPhasedBlocks);
   };
   cuda::Launcher launcher(context);

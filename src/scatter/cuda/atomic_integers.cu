@@ -42,7 +42,7 @@ struct Table {
     cells = carver.take<Cell<T>>(directory.cells);
     counts = carver.take<unsigned>(has_counts ? directory.cells : 0);
     directory.columns = carver.taken();
-    ordered = OrderedIndex(p, reinterpret_cast<int*>(cells), carver.take<unsigned>(cuda::kMostPhasedBlocks));
+    ordered = OrderedIndex(p, cells, carver);
   }
 };
 

@@ -163,4 +163,12 @@ struct Members {
   __device__ Three target_at(int number) const { return self.place_of(number); }
 };
 
+template <class T>
+__device__ void conclude_target(int reduce, const Params& p, const Members<T>& members, const Targets<T>& targets,
+                                unsigned target, Partial<Wide<T>> partial, unsigned arrived) {
+  const Three at = members.target_at(target);
+  const Partial<Wide<T>> all[1] = {partial};
+  targets.template store<true>(reduce, p, at, targets.template load_self<1>(p, at, arrived > 0), all, arrived);
+}
+
 }  // namespace millpond::scatter

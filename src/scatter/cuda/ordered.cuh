@@ -12,9 +12,11 @@ namespace millpond::scatter {
 class OrderedIndex {
  public:
   OrderedIndex() = default;
-  // `starts` has a word for each slot, and may be the table's own memory.
-  OrderedIndex(const Params& p, int* starts, unsigned* votes)
-      : entries_(static_cast<int>(p.entries)), starts_(starts), votes_(votes) {
+  // `scratch` has a word for each slot, and may be the table's own memory.
+  OrderedIndex(const Params& p, void* scratch, Carver& carver)
+      : entries_(static_cast<int>(p.entries)),
+        starts_(static_cast<int*>(scratch)),
+        votes_(carver.take<unsigned>(cuda::kMostPhasedBlocks)) {
     // Lanes are added to a team while each keeps several members, if they make its loads whole or fill the GPU.
     const Long load = p.entries / p.slots;
     while (team_size() < cuda::kWarp && 2 * kLeastMembersOfALane * team_size() <= load &&

@@ -46,14 +46,6 @@ struct Batches {
   cuda::Divider blocks;
 };
 
-template <class T, class B>
-__device__ void conclude_bin(int reduce, const Params& p, const Members<T>& members, const Targets<T>& targets,
-                             int target, B total) {
-  const Three at = members.target_at(target);
-  const Partial<Wide<T>> all[1] = {total.members()};
-  targets.template store<true>(reduce, p, at, targets.template load_self<1>(p, at, total.count > 0), all, total.count);
-}
-
 template <class T, int kReduce>
 __global__ void __launch_bounds__(kThreads)
     push_bins(const __grid_constant__ Params p, const __grid_constant__ Members<T> members, const Batches batches,
@@ -116,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
     total = joined(reduce, total, results[target * blocks + block]);
   const unsigned team = cuda::kAllLanes >> (cuda::kWarp - (1 << team_bits)) << (cuda::lane_number() - member);
   if (cuda::combine_peers(team, total, [&](const B& a, const B& b) { return joined(reduce, a, b); }) && share > 0)
-    conclude_bin(reduce, p, members, targets, target, total);
+    conclude_target(reduce, p, members, targets, target, total.members(), total.count);
 }
 
 template <class T, int kReduce>

@@ -129,14 +129,6 @@ __device__ void add_to_cell(Word* sums, unsigned* count, unsigned cell, Pack<Wor
   if (count != nullptr) cuda::add_atomically(count, __popc(peers));
 }
 
-template <class T>
-__device__ void conclude_target(int reduce, const Params& p, const Members<T>& members, const Targets<T>& targets,
-                                unsigned target, Partial<Wide<T>> partial, unsigned arrived) {
-  const Three at = members.target_at(target);
-  const Partial<Wide<T>> all[1] = {partial};
-  targets.template store<true>(reduce, p, at, targets.template load_self<1>(p, at, arrived > 0), all, arrived);
-}
-
 // `table.carve(carver)` takes the table's columns, once its directory has the number of cells.
 template <auto kKernel, class T, class Table>
 void run_with_table(const Context& context, const Problem& given, Table table) {
