@@ -35,6 +35,8 @@ if(MILLPOND_CUDA)
   endif()
   # This level is for the host code, which only launches. A higher one makes the build a tenth longer.
   string(REPLACE -O3 -O2 CMAKE_CUDA_FLAGS_RELEASE "${CMAKE_CUDA_FLAGS_RELEASE}")
+  # Of cooperative groups we use only the grid's barrier. The rest would bring in libcu++, at seconds for each file.
+  add_compile_definitions($<$<COMPILE_LANGUAGE:CUDA>:_CG_LIMIT_INCLUDED_DEPENDENCIES>)
 endif()
 
 # No multiply and add is fused unless the source says so: a box's geometry must come out the same in every kernel.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 #include "core/error.h"
 #include "millpond/context.h"
@@ -34,22 +33,16 @@ class Carver {
   std::size_t used_ = 0;
 };
 
+// The caller's memory. Null if no bytes are wanted, and in a dry run.
+void* ask_for_workspace(const Context& context, std::size_t bytes);
+
 // Runs `divide(Carver&)` once to measure and, if it took anything and this is no dry run, again on the caller's memory.
 template <class Divide>
 void carve_workspace(const Context& context, Divide&& divide) {
   Carver measure;
   divide(measure);
-  if (context.dry_run != nullptr) {
-    context.dry_run->workspace_bytes = greater(context.dry_run->workspace_bytes, measure.used());
-    return;
-  }
-  if (measure.used() == 0) return;
-  void* memory = context.workspace ? context.workspace(measure.used()) : nullptr;
-  if (memory == nullptr) {
-    fail(StatusCode::kWorkspaceTooSmall, "the workspace is too small: this call needs ", measure.used(), " bytes");
-  }
-  require(reinterpret_cast<std::uintptr_t>(memory) % 16 == 0, "the workspace is at address ", memory,
-          ", but must be aligned to 16 bytes");
+  void* memory = ask_for_workspace(context, measure.used());
+  if (memory == nullptr) return;
   Carver carver(memory);
   divide(carver);
 }

@@ -15,6 +15,13 @@
 #define MP_FN inline __attribute__((always_inline))
 #endif
 
+// For a template that is long and seldom called. nvcc would take seconds over its copies.
+#ifdef __CUDACC__
+#define MP_RARE_FN __host__ __device__ __noinline__
+#else
+#define MP_RARE_FN MP_FN
+#endif
+
 #ifdef __CUDA_ARCH__
 #define MP_UNROLL _Pragma("unroll")
 #define MP_NO_UNROLL _Pragma("unroll 1")

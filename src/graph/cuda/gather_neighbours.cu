@@ -217,9 +217,9 @@ Tiling tiling_for(const Context& context, const Problem& problem) {
           bits};
 }
 
-template <class T, Terms kTerms>
-void launch(const Context& context, const Problem& problem) {
-  constexpr bool kCompares = kTerms == Terms::kExtremes;
+template <class T, bool kCompares>
+void launch(const Context& context, const Problem& problem,
+            void (*gather)(Params, VectorInputs<T>, Tiling, Results<T, kCompares>)) {
   const Params& p = problem.params;
   const Tiling tiling = tiling_for(context, problem);
   const Long tiles = ceil_div<Long>(p.entries, tiling.tile.divisor);
@@ -234,7 +234,7 @@ void launch(const Context& context, const Problem& problem) {
     results.are_vectors = p.depth % cuda::kVectorLength<T> == 0 && cuda::is_aligned(result, cuda::kVectorBytes) &&
                           cuda::is_aligned(problem.ties, cuda::kVectorBytes);
     const Long slices = ceil_div<Long>(vectors, tiling.per_slice.divisor);
-    cuda::launch(context, gather_neighbours<T, kTerms>, {tiles * slices, kThreads}, p, in, tiling, results);
+    cuda::launch(context, gather, {tiles * slices, kThreads}, p, in, tiling, results);
     cuda::launch(context, join_pieces<T, kCompares>,
                  cuda::grid_for(ceil_div<Long>(p.slots, kNodesPerThread) * vectors, kThreads), p,
                  in.sorted + starts_begin(&p), tiling, results);
@@ -251,12 +251,12 @@ void run(const Context& context, const Problem& problem) {
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
     switch (terms_of(problem)) {
-      case Terms::kPlain: return launch<T, Terms::kPlain>(context, problem);
-      case Terms::kScaled: return launch<T, Terms::kScaled>(context, problem);
-      case Terms::kByHead: return launch<T, Terms::kByHead>(context, problem);
-      case Terms::kByColumn: return launch<T, Terms::kByColumn>(context, problem);
-      case Terms::kExtremes: return launch<T, Terms::kExtremes>(context, problem);
-      case Terms::kTied: return launch<T, Terms::kTied>(context, problem);
+      case Terms::kPlain: return launch(context, problem, gather_neighbours<T, Terms::kPlain>);
+      case Terms::kScaled: return launch(context, problem, gather_neighbours<T, Terms::kScaled>);
+      case Terms::kByHead: return launch(context, problem, gather_neighbours<T, Terms::kByHead>);
+      case Terms::kByColumn: return launch(context, problem, gather_neighbours<T, Terms::kByColumn>);
+      case Terms::kExtremes: return launch(context, problem, gather_neighbours<T, Terms::kExtremes>);
+      case Terms::kTied: return launch(context, problem, gather_neighbours<T, Terms::kTied>);
     }
   });
 }

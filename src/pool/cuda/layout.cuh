@@ -96,6 +96,18 @@ struct Lanes {
   __device__ int channel(int v) const { return kAdjacent || v == 0 ? first + v : min(first + v * step, limit - 1); }
 };
 
+struct OneLane {
+  static constexpr bool kAdjacent = false;
+  static constexpr bool kStaged = false;
+  static constexpr int kCount = 1;
+  int image, number;
+
+  __device__ OneLane(const Layout& /*layout*/, int image, int channel) : image(image), number(channel) {}
+
+  __device__ bool is_real(int /*v*/) const { return true; }
+  __device__ int channel(int /*v*/) const { return number; }
+};
+
 // A tensor as one thread's lanes see it.
 template <class Element, class L>
 struct LanePointers {
@@ -120,7 +132,7 @@ struct LanePointers {
   __device__ Pack<T, V> load(int offset) const {
     if constexpr (L::kAdjacent) {
       return cuda::load_pack<V>(at(0, offset));
-    } else if constexpr (sizeof(T) == 2) {
+    } else if constexpr (sizeof(T) == 2 && V > 1) {
       Pack<unsigned, V / 2> pairs;
 #pragma unroll
       for (int v = 0; v < V; v += 2) pairs[v / 2] = __byte_perm(at(v, offset)->bits, at(v + 1, offset)->bits, 0x5410);

@@ -39,12 +39,6 @@ __device__ inline Long index_of_place(const Geometry& layout, const OutputWindow
   return is_empty ? -1 : (z * layout.y.length + y) * layout.x.length + x;
 }
 
-// Out of line, as a general power is long.
-template <class Real>
-__device__ __noinline__ Real any_power(Real base, Real exponent) {
-  return power(base, exponent);
-}
-
 template <class Real, int V>
 __device__ Pack<Real, V> powers_of(Pack<Real, V> bases, Real exponent) {
   const auto raise_all = [&](auto raise) {
@@ -65,17 +59,6 @@ template <class Real>
 __device__ __noinline__ Real any_lp_factor(const Geometry& geometry, Real total, Real gradient) {
   return lp_factor(&geometry, total, gradient);
 }
-
-// For a kernel that finishes each output by itself.
-struct OneLane {
-  static constexpr bool kAdjacent = false;
-  static constexpr bool kStaged = false;
-  static constexpr int kCount = 1;
-  int image, number;
-
-  __device__ bool is_real(int /*v*/) const { return true; }
-  __device__ int channel(int /*v*/) const { return number; }
-};
 
 // An Lp pass writes the norms; or, if it is given their gradients, the factors of gather_powers.cu, which are wide.
 template <class T, class L, class Layout>
@@ -153,14 +136,14 @@ struct Places<0> {};
 
 // 16-bit lanes go two to a register, with their places beside them in another, so a place must be under 2^16.
 template <class Element, class L, bool kTracks>
-struct Largest : Places<kTracks ? L::kCount / (sizeof(Element) == 2 ? 2 : 1) : 0> {
+struct Largest : Places<kTracks ? ceil_div(L::kCount, sizeof(Element) == 2 ? 2 : 1) : 0> {
   using T = Element;
   using Untracked = Largest<T, L, false>;
   static constexpr int V = L::kCount;
   static constexpr bool kIsMax = true;
   static constexpr bool kIsLp = false;
   static constexpr bool kHasPlaces = kTracks;
-  static constexpr bool kPaired = sizeof(T) == 2;
+  static constexpr bool kPaired = sizeof(T) == 2 && V > 1;
   static constexpr int kRegisters = kPaired ? V / 2 : V;
   static constexpr unsigned kEachLane = kPaired ? 0x10001 : 1;
   using Values = Pack<std::conditional_t<kPaired, unsigned, T>, kRegisters>;
@@ -197,7 +180,7 @@ struct Largest : Places<kTracks ? L::kCount / (sizeof(Element) == 2 ? 2 : 1) : 0
         if constexpr (kTracks)
           this->places[r] = cuda::blend(mask, later.places[r] + shift * kEachLane, this->places[r]);
       } else {
-        const bool takes = cuda::beats(later.best[r], best[r]);
+        const bool takes = cuda::beats(widen(later.best[r]), widen(best[r]));
         best[r] = takes ? later.best[r] : best[r];
         if constexpr (kTracks) this->places[r] = takes ? later.places[r] + shift : this->places[r];
       }

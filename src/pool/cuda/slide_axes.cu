@@ -243,8 +243,8 @@ __global__ void __launch_bounds__(kThreads)
     auto [value, position] = staged.kept(item);
     if (kIsLp && pass.is_last) {
       const Site site(layout, sites, offset);
-      finish_lp(layout, buffers.callers, OneLane{site.image, site.group}, windows_of(layout, site), site.z, site.y,
-                site.x, {{value}});
+      finish_lp(layout, buffers.callers, OneLane(layout, site.image, site.group), windows_of(layout, site), site.z,
+                site.y, site.x, {{value}});
       continue;
     }
     if (counts_taps) {

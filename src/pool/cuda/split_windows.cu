@@ -89,7 +89,7 @@ __device__ void finish_lane(const Layout& layout, const Buffers<T>& buffers, con
   if (channel >= layout.channels) return;
   const OutputWindows w = windows_of(layout, site);
   if constexpr (kIsLp)
-    return finish_lp(layout, buffers, OneLane{site.image, channel}, w, site.z, site.y, site.x, {{all.value}});
+    return finish_lp(layout, buffers, OneLane(layout, site.image, channel), w, site.z, site.y, site.x, {{all.value}});
   const auto element = [&](auto* data, const Strides& strides) -> auto& {
     return strides.channel(data, site.image, channel)[strides.at(site.z, site.y, site.x)];
   };

@@ -13,12 +13,16 @@ namespace pool {
 enum { kBatchTerms = 256 };
 
 template <class Real>
+MP_RARE_FN Real any_power(Real base, Real exponent) {
+  if (exponent == Real(-0.5f) && base > 0) return 1 / sqrt(base);
+  return exponent == Real(0.5f) ? sqrt(base) : pow(base, exponent);
+}
+
+template <class Real>
 MP_FN Real power(Real base, Real exponent) {
   if (exponent == 1) return base;
   if (exponent == 2) return base * base;
-  if (exponent == 3) return base * base * base;
-  if (exponent == Real(-0.5f) && base > 0) return 1 / sqrt(base);
-  return exponent == Real(0.5f) ? sqrt(base) : pow(base, exponent);
+  return exponent == 3 ? base * base * base : any_power(base, exponent);
 }
 MP_FN Long power(Long base, Long /*exponent*/) { return base; }
 

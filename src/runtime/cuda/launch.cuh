@@ -70,6 +70,8 @@ MP_FN bool is_aligned(const void* address, std::size_t bytes) {
   return reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
 }
 
+inline int bits_for(Long count) { return count > 1 ? 64 - __builtin_clzl(count - 1) : 0; }
+
 // Divides numbers below 2^31 by a multiplication and a shift.
 struct Divider {
   int divisor = 1;
@@ -77,8 +79,7 @@ struct Divider {
   int shift = 0;
 
   Divider() = default;
-  explicit Divider(Long value) : divisor(static_cast<int>(greater<Long>(value, 1))) {
-    while (Long{1} << shift < divisor) ++shift;
+  explicit Divider(Long value) : divisor(static_cast<int>(greater<Long>(value, 1))), shift(bits_for(divisor)) {
     multiplier = static_cast<unsigned>((((Long{1} << shift) - divisor) << 32) / divisor + 1);
   }
 

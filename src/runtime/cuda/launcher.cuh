@@ -52,20 +52,7 @@ class Launcher {
   const Context& context_;
 };
 
-// transpose.cu. Returns false, having done nothing, unless the walk has at most three axes and 32-bit offsets.
-bool copy_in_tiles(const Context& context, const Walk& walk, std::size_t element_bytes, const void* from, void* to);
-
-// Overloads the portable copy: dense tensors go to the driver's, which moves whole vectors.
-template <class Own = Launcher>
-void copy_tensor(Launcher& launcher, const ConstTensorView& from, const TensorView& to) {
-  const Walk walk = walk_over(to.shape, from.strides, to.strides, 0, to.shape.size());
-  if (walk.rank != 1 || walk.from[0] != 1 || walk.to[0] != 1) {
-    if (copy_in_tiles(launcher.context(), walk, size_of(to.dtype), from.data, to.data)) return;
-    return copy_elements<Own>(launcher, from, to);
-  }
-  if (only_counts_launch(launcher.context())) return;
-  check(cudaMemcpyAsync(to.data, from.data, walk.shape[0] * size_of(to.dtype), cudaMemcpyDeviceToDevice,
-                        stream_of(launcher.context())));
-}
+// transpose.cu. Overloads the portable copy.
+void copy_tensor(Launcher& launcher, const ConstTensorView& from, const TensorView& to);
 
 }  // namespace millpond::cuda

@@ -33,6 +33,20 @@ __device__ inline unsigned sum_over_lanes_below(unsigned value) {
   return sum - value;
 }
 
+// In shared memory. A barrier must lie between two sums.
+template <int kThreads>
+struct BlockScan {
+  unsigned by_warp[kThreads / kWarp];
+
+  __device__ unsigned sum_over_threads_below(unsigned value) {
+    const int warp = threadIdx.x / kWarp;
+    const unsigned within_warp = sum_over_lanes_below(value);
+    if (lane_number() == kWarp - 1) by_warp[warp] = within_warp + value;
+    __syncthreads();
+    return within_warp + sum_over_warp(lane_number() < warp ? by_warp[lane_number()] : 0);
+  }
+};
+
 // The last lane whose `first` is at most this lane's `wanted`. The firsts start at 0 and do not fall.
 template <class Int>
 __device__ int last_lane_within(Int first, Int wanted) {
@@ -77,7 +91,5 @@ __device__ bool combine_peers(unsigned peers, T& value, Combine combine) {
   }
   return leads;
 }
-
-inline int bits_for(Long count) { return count > 1 ? 64 - __builtin_clzl(count - 1) : 0; }
 
 }  // namespace millpond::cuda

@@ -6,8 +6,6 @@
 // Cost:       two or three barriers for every nine bits. Keys that are in order already are only read.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
-
 #include "runtime/cuda/cooperative.cuh"
 #include "runtime/cuda/launcher.cuh"
 #include "runtime/cuda/peers.cuh"
@@ -55,12 +53,12 @@ struct Shared {
   };
   unsigned tile_starts[kDigits];
   unsigned offsets[kDigits];  // From a pair's place in the tile to its place among all.
-  cub::BlockScan<unsigned, kThreads, cub::BLOCK_SCAN_WARP_SCANS>::TempStorage scan;
+  BlockScan<kThreads> scan;
 
   __device__ unsigned sum_over_lower_digits(unsigned count) {
-    cub::BlockScan<unsigned, kThreads, cub::BLOCK_SCAN_WARP_SCANS>(scan).ExclusiveSum(count, count);
+    const unsigned sum = scan.sum_over_threads_below(count);
     __syncthreads();
-    return count;
+    return sum;
   }
 };
 

@@ -118,8 +118,7 @@ Numbers tile_sides(const Numbers& shape, const Order& from, const Order& to) {
   return sides;
 }
 
-}  // namespace
-
+// Returns false, having done nothing, unless the walk has at most three axes and 32-bit offsets.
 bool copy_in_tiles(const Context& context, const Walk& walk, std::size_t element_bytes, const void* from, void* to) {
   if (walk.rank > kAxes) return false;
   Numbers shape = {1, 1, 1};
@@ -166,6 +165,20 @@ bool copy_in_tiles(const Context& context, const Walk& walk, std::size_t element
     launch(context, transpose<T>, {blocks, kThreads}, t, typed<T>(from), typed<T>(to));
   });
   return true;
+}
+
+}  // namespace
+
+// Dense tensors go to the driver's copy, which moves whole vectors.
+void copy_tensor(Launcher& launcher, const ConstTensorView& from, const TensorView& to) {
+  const Walk walk = walk_over(to.shape, from.strides, to.strides, 0, to.shape.size());
+  if (walk.rank != 1 || walk.from[0] != 1 || walk.to[0] != 1) {
+    if (copy_in_tiles(launcher.context(), walk, size_of(to.dtype), from.data, to.data)) return;
+    return copy_elements(launcher, from, to);
+  }
+  if (only_counts_launch(launcher.context())) return;
+  check(cudaMemcpyAsync(to.data, from.data, walk.shape[0] * size_of(to.dtype), cudaMemcpyDeviceToDevice,
+                        stream_of(launcher.context())));
 }
 
 }  // namespace millpond::cuda

@@ -6,6 +6,8 @@
 
 namespace millpond::scatter {
 
+template void sort_entries(cuda::Launcher&, const Problem&, const SortJob&, unsigned*);
+
 const Kernel<Problem> kPortable = {"portable", always, run_portable<cuda::Launcher>};
 
 void run_on(OnCuda /*device*/, const Context& context, const Subscripts& subscripts) {

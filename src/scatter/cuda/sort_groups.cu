@@ -2,11 +2,14 @@
 // Owner:      a thread owns one vector of one target, or of one chunk that lies within a single group.
 // Repeatable: the sort is stable, and each owner combines its members in sorted order.
 // Cost:       the sort, and then each row of src is read once, with several rows in flight per thread.
-#include "runtime/cuda/radix_sort.cuh"
+#include "runtime/cuda/launcher.cuh"
 #include "scatter/cuda/targets.cuh"
 #include "scatter/launches.h"
 
 namespace millpond::scatter {
+
+extern template void sort_entries(cuda::Launcher&, const Problem&, const SortJob&, unsigned*);  // portable.cu
+
 namespace {
 
 // Small, as a block lives until its longest group is done.
@@ -136,8 +139,36 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class T, int V, bool kAdjacent, int kReduce, bool kRecords>
+template <class T>
+struct Instantiation {
+  void (*kernel)(Params, Sorted<T>, Targets<T>);
+  int lanes;
+  bool records;
+};
+
+template <class T>
+Instantiation<T> instantiation_for(const Problem& problem) {
+  constexpr int kVector = cuda::kVectorLength<T>, kSpread = 4;
+  const Params& p = problem.params;
+  // With many rows that are not vectors, a thread takes several columns, to share the work on the index. That is repaid
+  // from 8 million targets in rows of 8, and from 2 million in rows of 32.
+  const bool spreads =
+      p.inner >= 8 && lesser(p.slots, 8 * p.entries) * problem.lanes() * lesser<Long>(p.inner, 32) >= 64 << 20;
+  Instantiation<T> chosen{};
+  with_reduction(p, [&](auto reduce, auto records) {
+    chosen = {sort_groups<T, 1, true, reduce(), records()>, 1, records()};
+    if constexpr (reduce() != kAnyReduction) {  // Left out to save build time.
+      if (spreads) chosen = {sort_groups<T, kSpread, false, reduce(), records()>, kSpread, records()};
+    }
+    if (rows_are_vectors(problem)) chosen = {sort_groups<T, kVector, true, reduce(), records()>, kVector, records()};
+  });
+  return chosen;
+}
+
+template <class T>
 void launch(const Context& context, const Problem& given) {
+  const Instantiation<T> chosen = instantiation_for<T>(given);
+  const Long vectors = ceil_div<Long>(given.params.inner, chosen.lanes);
   cuda::Launcher launcher(context);
   SortedEntries entries = share_out(given);
   const int reduce = given.params.options.reduce;
@@ -146,7 +177,7 @@ void launch(const Context& context, const Problem& given) {
   const auto carve = [&](Carver& carver) {
     entries.carve<cuda::Launcher>(carver);
     chunks = {carver.take<Wide<T>>(partials), carver.take<Wide<T>>(uses_factor(reduce) ? partials : 0),
-              carver.take<unsigned>(kRecords && !is_additive(reduce) ? partials : 0)};
+              carver.take<unsigned>(chosen.records && !is_additive(reduce) ? partials : 0)};
   };
   run_with_stand_ins(launcher, given, carve, [&](const Problem& problem) {
     entries.fill(launcher, problem);
@@ -159,11 +190,11 @@ void launch(const Context& context, const Problem& given) {
                              entries.order,
                              entries.starts,
                              chunks,
-                             cuda::Divider(ceil_div<Long>(p.inner, V)),
+                             cuda::Divider(vectors),
                              cuda::Divider(owners),
-                             static_cast<int>(owners * p.outer * ceil_div<Long>(p.inner, V))};
-      cuda::launch(context, sort_groups<T, V, kAdjacent, kReduce, kRecords>, cuda::grid_for(sorted.threads, kThreads),
-                   p, sorted, Targets<T>(problem, V));
+                             static_cast<int>(owners * p.outer * vectors)};
+      cuda::launch(context, chosen.kernel, cuda::grid_for(sorted.threads, kThreads), p, sorted,
+                   Targets<T>(problem, chosen.lanes));
     };
     for (int level = 1; level <= p.levels; ++level) launch_level(level, chunks_at(&p, level));
     launch_level(0, owner_count(&p));
@@ -179,19 +210,7 @@ bool applies(const Problem& problem) {
 }
 
 void run(const Context& context, const Problem& problem) {
-  with_float_rows(problem, [&](auto element, auto lanes) {
-    using T = decltype(element);
-    constexpr int V = lanes();
-    with_reduction(problem.params, [&](auto reduce, auto records) {
-      // With many rows that are not vectors, a thread takes several columns, to share the work on the index.
-      if constexpr (V == 1) {
-        if (problem.params.inner >= 16 &&
-            lesser(problem.params.slots, 8 * problem.params.entries) * problem.lanes() >= 1 << 23)
-          return launch<T, 4, false, reduce(), records()>(context, problem);
-      }
-      launch<T, V, true, reduce(), records()>(context, problem);
-    });
-  });
+  with_float_type(problem.dtype, [&](auto element) { launch<decltype(element)>(context, problem); });
 }
 
 }  // namespace
