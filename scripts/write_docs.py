@@ -75,7 +75,7 @@ def reference() -> Iterator[str]:
 
 def file_of(entry: _core.Listed) -> pathlib.Path:
     """It has the kernel's name without its ending, and `_backward` if the gradient has a file of its own."""
-    stem = re.sub("_(staged|strided|mirrored|dilated)$", "", entry.kernel)
+    stem = re.sub("_(staged|strided|mirrored|dilated|single)$", "", entry.kernel)
     names = [f"{stem}_backward"] * entry.operation.endswith("backward") + [stem]
     found = [path for name in names for path in (ROOT / "src" / entry.family / entry.device).rglob(f"{name}.[ch]*")]
     if not found:

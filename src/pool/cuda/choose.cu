@@ -52,12 +52,8 @@ bool suits_splitting(const Problem& problem) {
   const bool reads_far_apart = is_planar(problem) && p.x.length >= tuning.least_planar_stride_to_split * p.x.outputs;
   // Each thread would then come back to a cache line of its own, and all of those do not fit in L1.
   const Long run_bytes = lesser(p.x.taps, p.x.length / p.x.outputs + 1) * static_cast<Long>(size_of(problem.dtype));
-  const bool thrashes = is_planar(problem) && run_bytes >= tuning.least_bytes_of_a_run_to_split;
-  // So would each thread of a row that has hardly more than one.
-  const bool has_lonely_threads = is_planar(problem) && problem.dtype == DType::kFloat32 && p.z.length == 1 &&
-                                  p.x.outputs <= tuning.most_outputs_of_a_row_to_split &&
-                                  taps >= tuning.least_taps_to_split_short_rows;
-  return taps >= tuning.least_taps_to_always_split || thrashes || has_lonely_threads ||
+  const bool thrashes = is_planar(problem) && p.x.dilation == 1 && run_bytes >= tuning.least_bytes_of_a_run_to_split;
+  return taps >= tuning.least_taps_to_always_split || thrashes ||
          (taps >= tuning.least_taps_to_split && (is_idle || reads_far_apart));
 }
 
@@ -93,19 +89,23 @@ bool stores_side_by_side(const Problem& problem) {
          !kPushPhasedBricks.applies(problem);
 }
 
-// Most of the widely dilated windows that meet a brick have no tap in it.
-bool suits_warp_bricks(const Problem& problem) {
-  const Params& p = problem.params;
-  const double spread = static_cast<double>(p.y.dilation) * static_cast<double>(p.x.dilation * p.z.dilation);
-  return overlap(problem) >= tuning.least_overlap_for_warp_bricks &&
-         (p.z.taps == 1 || spread <= tuning.most_dilation_of_a_volume_for_warp_bricks);
-}
-
 // Unless they are vectors, the slabs that share a thread's windows are the images or the planes, whichever are more.
 bool has_many_slabs(const Problem& problem) {
   const Params& p = problem.params;
   return (input_is_packed(problem) && output_is_packed(problem)) ||
          (layout_of(problem, 1, false).channels_inner ? p.batch : greater(p.batch, p.channels)) >= tuning.least_slabs;
+}
+
+double spread(const Problem& problem) {
+  const Params& p = problem.params;
+  return static_cast<double>(p.y.dilation) * static_cast<double>(p.x.dilation * p.z.dilation);
+}
+
+bool is_widely_dilated(const Problem& problem) { return spread(problem) >= tuning.least_spread_of_wide_dilation; }
+
+// Most of the widely dilated windows that meet a brick have no tap in it, and slabs share the search for those that do.
+bool leaves_bricks_to_slabs(const Problem& problem) {
+  return is_widely_dilated(problem) && kGatherSlabs.applies(problem) && has_many_slabs(problem);
 }
 
 // A step for each output is cheaper than a load for each input where outputs are few. But a brick of many interleaved
@@ -116,7 +116,29 @@ bool suits_phased_bricks(const Problem& problem) {
   const bool has_few_outputs =
       shrinkage(problem) >= tuning.least_shrinkage_for_phases && kernel_volume(problem) >= tuning.least_taps_for_phases;
   return (is_planar(problem) || (repays_grazing && !input_is_packed(problem))) &&
-         (has_few_outputs || !kGatherSlabs.applies(problem) || !has_many_slabs(problem));
+         (has_few_outputs || !kGatherSlabs.applies(problem) || !has_many_slabs(problem)) &&
+         !leaves_bricks_to_slabs(problem);
+}
+
+// Dilation multiplies the phases that windows would need.
+bool suits_warp_bricks(const Problem& problem) {
+  if (is_widely_dilated(problem) && suits_phased_bricks(problem) && kPushPhasedBricks.applies(problem)) return true;
+  return overlap(problem) >= tuning.least_overlap_for_warp_bricks && !leaves_bricks_to_slabs(problem) &&
+         (problem.params.z.taps == 1 || spread(problem) <= tuning.most_spread_of_a_volume_for_warp_bricks);
+}
+
+// One lane takes more instructions for each tap than four. But it makes four times the threads, with a quarter of the
+// cache lines each.
+bool suits_one_lane(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool are_few =
+      problem.outputs() <= tuning.most_outputs_for_one_lane && kernel_volume(problem) <= tuning.most_taps_for_one_lane;
+  if (suits_splitting(problem)) return are_few && problem.outputs() >= tuning.least_outputs_to_leave_unsplit;
+  const Long row_bytes = p.x.length * static_cast<Long>(size_of(problem.dtype));
+  const bool has_long_steps = row_bytes >= tuning.least_row_bytes_per_output_for_one_lane * p.x.outputs ||
+                              (problem.dtype == DType::kFloat32 && p.z.length == 1 &&
+                               kernel_volume(problem) >= tuning.least_float32_taps_for_one_lane);
+  return are_few || (is_planar(problem) && p.x.outputs <= tuning.most_outputs_of_a_row_for_one_lane && has_long_steps);
 }
 
 using PoolRule = Rule<Problem>;
@@ -126,6 +148,8 @@ constexpr PoolRule kLines = {kSlideLines, suits_lines, "1-D windows of stride 1 
 constexpr PoolRule kTiles = {kSlideTiles, suits_tiles, "windows of stride 1 overlap, and fit a tile"};
 constexpr PoolRule kAxes = {kSlideAxes, suits_axes, "windows overlap widely, at any stride"};
 constexpr PoolRule kSplit = {kSplitWindows, suits_splitting, "windows are few or large"};
+constexpr PoolRule kSingle = {kGatherAnyWindowsSingle, suits_one_lane,
+                              "four channels to a thread would leave the GPU idle, or overflow its cache"};
 constexpr PoolRule kAny = {kGatherAnyWindows, always, "several channels share the window arithmetic"};
 constexpr PoolRule kSmallBackwardStaged = {kGatherSmallWindowsBackwardStaged,
                                            repays_staging<kGatherSmallWindowsBackwardStaged>, kMovesVectors};
@@ -142,6 +166,7 @@ constexpr PoolRule kForward[] = {
     kLines,
     kTiles,
     kAxes,
+    kSingle,
     kSplit,
     {kGatherColumnsStaged, repays_staged_columns, kMovesVectors},
     {kGatherColumns, suits_columns, "outputs are many, and a column of them shares its window arithmetic"},
@@ -165,7 +190,7 @@ constexpr PoolRule kAverageBackward[] = {
     kSmallBackwardStaged, kSmallBackward, kLines, kRuns, kTiles, kSlabs, kAxes, kAnyBackward, last_resort(kPortable),
 };
 
-constexpr PoolRule kLpForward[] = {kAxes, kSplit, kAny, last_resort(kPortable)};
+constexpr PoolRule kLpForward[] = {kAxes, kSingle, kSplit, kAny, last_resort(kPortable)};
 constexpr PoolRule kLpSharing[] = {kSlabs, kAnyBackward};
 
 constexpr PoolRule kLpBackward[] = {

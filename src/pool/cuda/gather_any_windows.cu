@@ -1,5 +1,5 @@
 // Sliding and adaptive windows of any size and dilation, forward.
-// Owner:      a thread owns one output, for its lanes.
+// Owner:      a thread owns one output, for its lanes or for a single channel.
 // Repeatable: it scans the window's real taps in row-major order.
 // Cost:       every tap is a load, so overlap is left to the caches.
 #include "pool/cuda/bodies.cuh"
@@ -7,11 +7,10 @@
 namespace millpond::pool {
 namespace {
 
-constexpr int kLoadsInFlight = 4;
-
 template <class Reducer, class L>
 struct AnyForward : BodyOf<typename Reducer::T, L> {
   using T = typename Reducer::T;
+  static constexpr int kLoadsInFlight = L::kCount == 1 ? 8 : 4;
   static constexpr bool kBackward = false;
   static constexpr bool kHasPlaces = Reducer::kHasPlaces;
 
@@ -68,8 +67,20 @@ struct Select {
   }
 };
 
+bool applies_to_one_lane(const Problem& problem) {
+  return Select::applies(problem) && problem.dtype != DType::kFloat64 && problem.outputs() < kMaxInt - kBlockThreads;
+}
+
+void run_on_one_lane(const Context& context, const Problem& problem) {
+  with_short_float_type(problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    Select::with_body<T, OneLane>(problem, [&](auto body) { launch_direct<decltype(body)>(context, problem); });
+  });
+}
+
 }  // namespace
 
+const Kernel<Problem> kGatherAnyWindowsSingle = {"gather_any_windows_single", applies_to_one_lane, run_on_one_lane};
 const Kernel<Problem> kGatherAnyWindows = direct_kernel<Select>("gather_any_windows");
 
 }  // namespace millpond::pool

@@ -15,8 +15,8 @@ struct StagedKernel : Kernel<Problem> {
 extern const Kernel<Problem> kGatherSmallWindows, kGatherSmallWindowsDilated, kGatherSmallWindowsBackward,
     kGatherColumns;
 extern const StagedKernel kGatherSmallWindowsStaged, kGatherSmallWindowsBackwardStaged, kGatherColumnsStaged;
-extern const Kernel<Problem> kGatherAnyWindows, kGatherAnyWindowsBackward, kGatherDrawnWindows, kGatherSlabs,
-    kGatherPowers;
+extern const Kernel<Problem> kGatherAnyWindows, kGatherAnyWindowsSingle, kGatherAnyWindowsBackward, kGatherDrawnWindows,
+    kGatherSlabs, kGatherPowers;
 extern const Kernel<Problem> kSlideLines, kSlideTiles, kSlideAxes, kSplitWindows, kSelectRuns;
 extern const Kernel<Problem> kPushLines, kPushPhasedBricks, kPushWarpBricks;
 extern const Kernel<Problem> kAtomicClaims, kPortable;

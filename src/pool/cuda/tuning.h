@@ -23,9 +23,14 @@ struct Tuning {
   double least_planar_stride_to_split = 9;  // Halved 8 at 1.50, doubled 4 at 0.68.
   // Against a thread to a window, a team is level at about 54 bytes, takes 0.7 of the time at 76, and 0.2 at 180.
   double least_bytes_of_a_run_to_split = 62;
-  // There a team takes 0.4 to 1.2 of the time in float32 planes, but mostly longer in 16 bits and in volumes.
-  double most_outputs_of_a_row_to_split = 3;
-  double least_taps_to_split_short_rows = 25;
+
+  // These are near the best for 850 random problems. Where they give one lane, it takes 0.85 of the time on average.
+  double most_outputs_for_one_lane = 96 << 10;
+  double most_taps_for_one_lane = 144;
+  double least_outputs_to_leave_unsplit = 16 << 10;
+  double most_outputs_of_a_row_for_one_lane = 3;
+  double least_row_bytes_per_output_for_one_lane = 32;
+  double least_float32_taps_for_one_lane = 20;
 
   double most_shrinkage_for_columns = 2.25;          // Halved 18 at 1.06, doubled 14 at 1.16.
   double least_shrinkage_for_staged_columns = 0.51;  // Halved none, doubled none.
@@ -36,8 +41,10 @@ struct Tuning {
 
   double least_channels_for_small_backward = 34;  // Halved 2 at 1.25.
   double least_overlap_for_warp_bricks = 12;      // Doubled 6 at 1.16.
-  // The product over the axes. At 8 a brick takes 0.84 of a gather's time, and at 125 it takes 1.8.
-  double most_dilation_of_a_volume_for_warp_bricks = 27;
+  // Spread is the product of the axes' dilations. This is the best for 1,000 random dilated maxima.
+  double least_spread_of_wide_dilation = 7;
+  // At 8 a brick takes 0.84 of a gather's time, and at 125 it takes 1.8.
+  double most_spread_of_a_volume_for_warp_bricks = 27;
   double least_shrinkage_for_phases = 3.5;                 // Halved 1 at 1.10, doubled 4 at 1.11.
   double least_taps_for_phases = 9;                        // Halved 1 at 0.95, doubled 7 at 0.99.
   double most_channels_for_phases = 32;                    // Halved 1 at 0.76, doubled 2 at 1.16.
