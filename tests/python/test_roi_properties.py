@@ -169,6 +169,16 @@ def test_gradient_of_thousands_of_boxes_on_a_large_map(cuda, name, kernel, shape
         assert_close(*gradient_and_stocks(name, x, boxes, grad, **({"sampling_ratio": 1} if "align" in name else {})))
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
+def test_gradient_of_a_few_boxes_on_a_large_map(cuda, layout):
+    x = torch.randn(3, 37, 241, 263, device=cuda).contiguous(memory_format=layout)
+    boxes = small_boxes(np.random.default_rng(0), 9, x.shape, cuda)
+    grad = torch.randn(9, 37, 7, 7, device=cuda)
+    torch.full_like(x, math.nan)  # The gradient is likely to get this memory.
+    with reaching("gather_quads", cuda, "roi", "backward"):
+        assert_close(*gradient_and_stocks("roi_align", x, boxes, grad, sampling_ratio=2))
+
+
 @pytest.mark.parametrize("largest", [1e30, math.inf, math.nan])
 def test_a_huge_term_in_fixed_point_harms_no_other_pixel(cuda, largest):
     x, grad = torch.randn(1, 2, 40, 40, device=cuda), torch.randn(3, 2, 4, 4, device=cuda)

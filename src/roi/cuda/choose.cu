@@ -50,9 +50,15 @@ bool outputs_have_few_terms(const Problem& problem) {
   const Params& p = problem.params;
   const bool has_small_table = problem.map_elements(0) <= tuning.most_map_elements_for_atomics;
   if (p.method == kPool) {
-    const bool idles_a_band = p.images * p.channels <= tuning.most_planes_for_pool_atomics ||
-                              problem.bins() <= tuning.most_bins_for_pool_atomics;
-    return idles_a_band && has_small_table && problem.outputs() <= tuning.most_pool_outputs_for_atomics &&
+    const Long planes = p.images * p.channels;
+    const bool idles_a_band =
+        planes <= (problem.bins() <= tuning.most_bins_for_pool_atomics ? tuning.most_planes_of_few_bins_for_pool_atomics
+                                                                       : tuning.most_planes_for_pool_atomics) &&
+        problem.outputs() <= tuning.most_pool_outputs_for_atomics;
+    // So many boxes that overlap so little lie on a large plane, whose short bands each read them again.
+    const bool crowds_a_band = p.boxes >= tuning.least_boxes_per_image_to_crowd_bands * p.images &&
+                               density(problem) <= tuning.most_density_to_crowd_bands;
+    return (idles_a_band || crowds_a_band) && has_small_table &&
            density(problem) >= tuning.least_density_for_pool_atomics;
   }
   if (is_position_sensitive(p.method)) {

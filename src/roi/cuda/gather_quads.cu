@@ -1,6 +1,6 @@
 // The gradient of roi_align where channels are many, written as a gather with lanes over channels.
 // Owner:      a block owns 2 x 16 pixels of a slab of channels. Each warp keeps a quad of 2 x 2 in registers, and each
-//             of its lanes eight channels. Untouched pixels store zero, so nothing is cleared first.
+//             of its lanes eight channels. Untouched pixels store zero, unless most are such and the map was cleared.
 // Repeatable: a warp takes the tile's boxes 32 at a time. It lists the patches that cover its quad, and then the other
 //             boxes' bins that weigh on it, in order, and adds them as listed. With few channels, its lanes take turns
 //             along each list and combine at the end.
@@ -12,6 +12,7 @@
 #include "roi/cuda/quads.cuh"
 #include "roi/cuda/repack.cuh"
 #include "roi/cuda/tile_weights.cuh"
+#include "roi/cuda/tuning.h"
 #include "runtime/cuda/prefetch.cuh"
 
 namespace millpond::roi {
@@ -28,6 +29,7 @@ struct Tiling {
   cuda::Divider items;
   int lane_bits;  // 2^lane_bits lanes cover a slab.
   int batch;      // Boxes whose weights fit at once.
+  bool is_cleared;
 };
 
 // A warp's own lists, in shared memory.
@@ -239,7 +241,7 @@ __global__ void __launch_bounds__(kTileThreads, 3)
         groups, [&](const Box<Wide<T>>& box) { return meets_tile(groups, box, tile, kTileHeight, kTileWidth); });
   };
   int count = list();
-  if (count == 0) return tile.is_first_round ? clear_quads(p, tiling.targets, tile) : void();
+  if (count == 0) return tile.is_first_round && !tiling.is_cleared ? clear_quads(p, tiling.targets, tile) : void();
   Sums<T> sums = {};
   for (;; count = list()) {
     for (int first = 0; first < count; first += cuda::kWarp)
@@ -281,6 +283,17 @@ Long boxes_per_round(const Problem& problem, Long slot_bytes) {
   return whole_images * slot_bytes <= room ? whole_images : even_share;
 }
 
+// The driver clears a dense map sooner than its empty tiles store their zeros one by one.
+bool repays_clearing(const Problem& problem) {
+  const Params& p = problem.params;
+  const Map& map = p.maps[0];
+  const Long last =
+      (p.images - 1) * map.n + (p.channels - 1) * map.c + (map.height - 1) * map.y + (map.width - 1) * map.x;
+  return p.levels == 1 && last == problem.map_elements(0) - 1 &&
+         problem.map_elements(0) * size_of(problem.dtype) >= tuning.least_bytes_to_clear_first &&
+         p.images * problem.pixels(0) >= tuning.least_pixels_per_box_to_clear_first * p.boxes;
+}
+
 template <class T>
 void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
@@ -296,6 +309,8 @@ void launch(const Context& context, const Problem& problem) {
                                    tiling.slots.memory = carver.take<char>(per_round * tiling.slots.bytes);
                                    tiling.targets.parts = carver.take<Wide<T>>(tiling.targets.partial.room(parts));
                                  });
+  tiling.is_cleared = parts == 1 && !tiling.targets.takes_vectors[0] && repays_clearing(problem);
+  if (tiling.is_cleared) cuda::clear(context, problem.maps[0], problem.map_elements(0) * sizeof(T));
   for (Long first = 0; first < p.boxes; first += per_round) {
     tiling.groups.round = {static_cast<unsigned>(first), static_cast<unsigned>(lesser(first + per_round, p.boxes))};
     fill_slots<T>(context, problem, tiling.groups, tiling.slots);

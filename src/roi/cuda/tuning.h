@@ -26,6 +26,14 @@ struct Tuning {
   double least_boxes_for_atomics = 8192;          // Halved none, doubled none.
   double least_density_for_atomics = 0.5;         // Halved 1 at 0.92, doubled 1 at 1.54.
 
+  // For gather_quads.cu, whose training steps then take 0.91 of the time on average, and at worst 1.12.
+  double least_pixels_per_box_to_clear_first = 400;
+  double least_bytes_to_clear_first = 12e6;
+
+  // There atomics make a training step 0.4 to 1.2 as long.
+  double least_boxes_per_image_to_crowd_bands = 768;
+  double most_density_to_crowd_bands = 32;
+
   // The rest are the best for 1,000 random problems of few channels.
   double most_map_elements_for_atomics = 4 << 20;
   double most_channels_for_atomics = 12;
@@ -33,6 +41,7 @@ struct Tuning {
   double most_outputs_for_atomics = 1 << 20;
   double most_planes_for_pool_atomics = 64;
   double most_bins_for_pool_atomics = 4;
+  double most_planes_of_few_bins_for_pool_atomics = 256;
   double most_pool_outputs_for_atomics = 4 << 20;
   double least_density_for_pool_atomics = 0.125;
   double least_sensitive_boxes_per_plane_for_atomics = 256;
