@@ -225,7 +225,7 @@ def test_a_table_larger_than_the_cache(cuda, reduce, kind, shape, dim):
 @pytest.mark.parametrize(
     ("entries", "slots", "dtype"),
     [(4_500_001, 2_500_003, torch.float32), (3_000_000, 70_001, torch.float16), (90_000, 30_000_001, torch.float64)],
-    ids=["chunks", "crowds", "slices"],
+    ids=["chunks", "few targets", "slices"],
 )
 @pytest.mark.parametrize("kind", ["normal", "special"])
 def test_buckets_larger_than_a_round_of_blocks(cuda, entries, slots, dtype, kind):
@@ -265,6 +265,41 @@ def test_sums_on_one_scale_are_exact(cuda, kernel, zero, dtype, seeds):
         assert_same_bits(y, kept)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_crowded_buckets_match_the_oracle(cuda, dtype, seeds):
+    """Some busy slots have only -0, and with 20 of them there are more crowds than tables."""
+    for seed in seeds(8):
+        rng = np.random.default_rng(seed)
+        entries, slots, width = pick(rng, [70_000, 400_000]), pick(rng, [900, 200_000]), pick(rng, [1, 3])
+        busy = rng.integers(slots, size=pick(rng, [1, 3, 20]))
+        index = rng.integers(slots, size=entries)
+        padding = np.arange(entries) > entries // 2 if seed % 2 else rng.random(entries) < 0.7
+        index[padding] = rng.choice(busy, padding.sum())
+        src = random_values(rng, (entries, width), dtype, pick(rng, ["normal"] * 3 + ["special"]))
+        src[torch.tensor(index == busy[0]) & (len(busy) > 1)] = -0.0
+        base, src = torch.full((slots, width), -0.0, dtype=dtype, device=cuda), src.to(cuda)
+        rows = torch.tensor(index, device=cuda)[:, None].expand_as(src)
+        problem = Problem(base.shape, src.shape, 0, pick(rng, ["sum", "mean"]), bool(rng.integers(2)), rows)
+        with reaching("atomic_buckets", cuda, "scatter", "forward"), described(f"seed {seed}: {problem}"):
+            y = problem(base, src)
+            assert_close(y, problem.expected(base, src)[0], entries**0.5 if problem.reduce == "sum" else 1)
+            assert len(busy) == 1 or y[busy[0]].signbit().all()
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize(("entries", "width"), [(2047, 264), (2049, 40), (8192, 3)])
+def test_a_search_finds_long_groups_among_short_ones(cuda, reduce, entries, width):
+    rng = np.random.default_rng(entries)
+    index = torch.tensor((rng.random((entries, 1)) ** 4 * 900).astype(np.int64), device=cuda).expand(entries, width)
+    problem = Problem((900, width), index.shape, 0, reduce, reduce != "amin", index)
+    base, src = (draw_floats(rng, problem, each, torch.float32, "ties") for each in (problem.shape, index.shape))
+    values, pullback = problem.expected(base, src)
+    with reaching("search_index", cuda, "scatter", "forward"):
+        y = problem(base, src.requires_grad_())
+    assert_close(y, values)
+    assert_close(torch.autograd.grad(y.sum(), src)[0], pullback(np.ones(y.shape))[1])
+
+
 @pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 @pytest.mark.parametrize(("shape", "length"), [((5, 30), 67), ((3, 900), 4103), ((1, 300_000), 160_001)], ids=str)
@@ -282,15 +317,19 @@ def test_dense_columns_are_added_straight_from_their_index(target, reduce, shape
                 problem(base, src)
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_many_long_rows_that_are_not_vectors(cuda, reduce):
+@pytest.mark.parametrize(
+    ("reduce", "entries", "slots", "width"),
+    [*((reduce, 9000, 70000, 131) for reduce in REDUCTIONS), ("mean", 110_000, 900_000, 9)],
+)
+def test_many_long_rows_that_are_not_vectors(cuda, reduce, entries, slots, width):
     rng = np.random.default_rng(0)
-    index = torch.tensor((rng.random((9000, 1)) ** 6 * 70000).astype(np.int64), device=cuda).expand(9000, 131)
-    problem = Problem((70000, 131), index.shape, 0, reduce, reduce != "amin", index)
+    index = torch.tensor((rng.random((entries, 1)) ** 6 * slots).astype(np.int64), device=cuda).expand(-1, width)
+    problem = Problem((slots, width), index.shape, 0, reduce, reduce != "amin", index)
     base, src = (draw_floats(rng, problem, each, torch.float32, "ties") for each in (problem.shape, index.shape))
     values, pullback = problem.expected(base, src)
-    check_in_place(problem, base, src, values)
-    y = problem(base, src.requires_grad_())
+    with reaching("sort_groups", cuda, "scatter", "forward"):
+        check_in_place(problem, base, src, values)
+        y = problem(base, src.requires_grad_())
     assert_close(y, values)
     assert_close(torch.autograd.grad(y.sum(), src)[0], pullback(np.ones(y.shape))[1])
 

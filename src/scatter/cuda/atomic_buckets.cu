@@ -1,10 +1,11 @@
 // Float sums of narrow rows into many targets, by way of buckets whose targets fit in shared memory.
-// Owner:      a block owns a chunk of src, which it deals into the buckets, and then a bucket.
+// Owner:      a block owns a chunk of src, which it deals into the buckets, and then a bucket. See
+//             crowds.cuh for one that has many members.
 // Repeatable: members are added as integers, as in runtime/cuda/fixed_point.cuh, unless ordered.cuh takes them.
 // Cost:       src and the index are read once. The dealt members are written once and read once, or twice if they
-//             fit no one scale. No atomic leaves shared memory.
+//             fit no one scale. Only a crowded bucket's atomics leave shared memory.
 #include "runtime/cuda/prefetch.cuh"
-#include "scatter/cuda/buckets.cuh"
+#include "scatter/cuda/crowds.cuh"
 #include "scatter/cuda/fixed_point.cuh"
 #include "scatter/cuda/ordered.cuh"
 
@@ -99,6 +100,37 @@ struct Cells {
     cuda::store_pack(word(plane, cell), Pack<unsigned, V>{});
     return words;
   }
+
+  // Moves sums that are on one scale to a crowd's table, where each word has room above it for its carries. An extra's
+  // mark goes above those.
+  static constexpr int kMarkShift = 48;
+
+  __device__ void spill(Limb* table) const {
+    for (int plane = 0; plane < planes(); ++plane) {
+      for (int cell = threadIdx.x; cell < room; cell += kThreads) {
+        const Limb held = take<1>(plane, cell)[0];
+        const Limb mark = plane == kExtras ? held & 1 : 0;
+        if (held != 0) cuda::add_atomically(table + plane * room + cell, held - mark + (mark << kMarkShift));
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ void restore(const Limb* table) const {
+    for (int cell = threadIdx.x; cell < room; cell += kThreads) {
+      const auto total = [&](int plane) { return table[plane * room + cell]; };
+      const Limb extra = total(kExtras);
+      *word(kExtras, cell) = static_cast<unsigned>(extra) | (extra >> kMarkShift != 0);
+#pragma unroll
+      for (int n = 0; n < Format::kLimbs; ++n) {
+        const Limb carry = n == Format::kLimbs - 1 ? extra % (Limb{1} << kMarkShift) >> 32 : 0;
+        const Limb limb = total(kSums + 2 * n) + (total(kSums + 2 * n + 1) << 32) + carry;
+        *word(kSums + 2 * n, cell) = limb, *word(kSums + 2 * n + 1, cell) = limb >> 32;
+      }
+      if (has_counts) *word(kCounts, cell) = total(kCounts);
+    }
+    __syncthreads();
+  }
 };
 
 // What V neighbouring cells held. Unless they are counted, a count is 1 if the sum can change its target.
@@ -137,8 +169,8 @@ struct Summing {
   Buckets<T> buckets;
   int targets;
   int flat_targets;  // Those in whole vectors, if the output is a flat array and no record is kept. Otherwise 0.
-  bool may_be_ordered;
   OrderedIndex ordered;
+  Crowds crowds;
   unsigned* sizes_by_block;
 };
 
@@ -147,22 +179,30 @@ struct Slice {
   int bucket, first_cell;
 };
 
+// Calls `visit(term, cell)` for the part's members. Those of other slices get a spare cell.
+template <class T, class Visit>
+__device__ void collect_terms(const Params& p, const Summing<T>& s, Slice slice, Part part, Visit visit) {
+  s.buckets.collect(slice.bucket, part, [&](T value, unsigned cell) {
+    visit(term_of(p, value), s.cells.or_spare(cell - slice.first_cell));
+  });
+}
+
 template <class T>
-__device__ void add_members(const Params& p, const Members<T>& members, const Summing<T>& s, Slice slice,
-                            unsigned common) {
+__device__ void add_on_one_scale(const Params& p, const Members<T>& members, const Summing<T>& s, Slice slice,
+                                 Part part, unsigned common) {
+  const cuda::Shift<Wide<T>> scale(s.cells.format.shift_for(common));
+  collect_terms(p, s, slice, part, [&](Wide<T> term, unsigned cell) {
+    s.cells.add_on_one_scale(cell, scale(term), members.row_length());
+  });
+}
+
+template <class T>
+__device__ void add_on_own_scales(const Params& p, const Members<T>& members, const Summing<T>& s, Slice slice) {
   const Cells<T>& cells = s.cells;
-  const auto collect = [&](auto visit) {
-    s.buckets.collect(slice.bucket, [&](T value, unsigned cell) {
-      visit(term_of(p, value), cells.or_spare(cell - slice.first_cell));
-    });
-  };
-  if (common != kNothing) {
-    const cuda::Shift<Wide<T>> scale(cells.format.shift_for(common));
-    return collect(
-        [&](Wide<T> term, unsigned cell) { cells.add_on_one_scale(cell, scale(term), members.row_length()); });
-  }
-  collect([&](Wide<T> term, unsigned cell) { atomicMax(cells.word(cells.kExtras, cell), cells.format.size_of(term)); });
-  collect([&](Wide<T> term, unsigned cell) {
+  collect_terms(p, s, slice, {}, [&](Wide<T> term, unsigned cell) {
+    atomicMax(cells.word(cells.kExtras, cell), cells.format.size_of(term));
+  });
+  collect_terms(p, s, slice, {}, [&](Wide<T> term, unsigned cell) {
     Limb left_over = 0;
     cells.template add<false>(cell, cells.format.encode(term, *cells.word(cells.kExtras, cell), left_over),
                               members.row_length());
@@ -212,17 +252,32 @@ __global__ void __launch_bounds__(kThreads, 2)
     atomic_buckets(const __grid_constant__ Params p, const __grid_constant__ Members<T> members,
                    const __grid_constant__ Summing<T> s, const __grid_constant__ Targets<T> targets) {
   cuda::await_turn();
-  if (s.may_be_ordered && s.ordered.template reduce<kSum>(p, members, targets)) return;
+  // With fewer entries, the shortcut's steps for each target cost more than dealing.
+  if (p.entries >= p.slots && s.ordered.template reduce<kSum>(p, members, targets)) return;
+  if (blockIdx.x == gridDim.x - 1) s.crowds.find(members, s.buckets);
   cuda::Sizes sizes;
   for (int chunk = blockIdx.x; chunk < s.buckets.chunks; chunk += gridDim.x)
     s.buckets.deal(members, chunk, [&](T value) { sizes.add(s.cells.format.size_of(term_of(p, value))); });
   sizes.join_grid(cuda::dynamic_shared<unsigned>(), s.sizes_by_block);
   s.cells.clear();
   const unsigned common = s.cells.format.common_size(sizes, s.cells.kLeftOverBits);
+  const bool shares_crowds = common != kNothing && s.buckets.cells <= s.cells.room && s.crowds.count() > 0;
+  if (shares_crowds) {
+    s.crowds.share_out([&](int bucket, Part part, Limb* table) {
+      add_on_one_scale(p, members, s, {bucket, 0}, part, common);
+      s.cells.spill(table);
+    });
+  }
   for (int bucket = blockIdx.x; bucket < s.buckets.count; bucket += gridDim.x) {
     for (Slice slice = {bucket, 0}; slice.first_cell < s.buckets.cells; slice.first_cell += s.cells.room) {
       prefetch_self(members, s, slice);
-      add_members(p, members, s, slice, common);
+      if (const Limb* table = shares_crowds ? s.crowds.table_of(bucket) : nullptr; table != nullptr) {
+        s.cells.restore(table);
+      } else if (common != kNothing) {
+        add_on_one_scale(p, members, s, slice, {}, common);
+      } else {
+        add_on_own_scales(p, members, s, slice);
+      }
       conclude_slice(p, members, s, targets, slice, common);
     }
   }
@@ -241,11 +296,10 @@ void launch(const Context& context, const Problem& given) {
   const Params& p = given.params;
   const Cells<T> cells(p, kMostSharedBytes);
   Summing<T> s{cells, {p.entries * given.lanes(), target_count(&p), cells.room}, static_cast<int>(target_count(&p))};
-  // With fewer entries, the shortcut's steps for each target cost more than dealing.
-  s.may_be_ordered = p.entries >= p.slots;
   const auto carve = [&](Carver& carver) {
     s.buckets.carve(carver);
     s.ordered = OrderedIndex(p, s.buckets.dealt, carver);
+    s.crowds = Crowds(p.entries * given.lanes(), s.buckets.count, cells.planes() * cells.room, carver);
     s.sizes_by_block = carver.take<unsigned>(cuda::kMostPhasedBlocks);
   };
   cuda::Launcher launcher(context);
@@ -253,7 +307,8 @@ void launch(const Context& context, const Problem& given) {
     s.flat_targets = count_flat_targets<T>(problem);
     const int bytes = cuda::dynamic_shared_bytes(context, kMostSharedBytes);
     s.cells = Cells<T>(p, bytes);
-    cuda::launch_phases<atomic_buckets<T>>(context, {greater(s.buckets.chunks, s.buckets.count), bytes}, p,
+    // The last block, which looks for crowds, has nothing to deal if the GPU has room for it.
+    cuda::launch_phases<atomic_buckets<T>>(context, {greater(s.buckets.chunks + 1, s.buckets.count), bytes}, p,
                                            Members<T>(context, problem), s, Targets<T>(problem, 1));
   });
 }

@@ -5,8 +5,6 @@
 // part of the output still spreads over many blocks, and one that keeps a chunk to a region gives long runs.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
-
 #include "scatter/cuda/table.cuh"
 
 namespace millpond::scatter {
@@ -18,9 +16,8 @@ inline constexpr int kRound = cuda::kBusyThreads / cuda::kPhasedThreads;
 // A block's count for each bucket, in shared memory. A key has the bucket in its high half, and a cell in the low one.
 struct Tallies {
   static constexpr int kPerThread = 16;
-  using Scan = cub::BlockScan<unsigned, cuda::kPhasedThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   Pack<unsigned, kPerThread> by_thread[cuda::kPhasedThreads];
-  Scan::TempStorage scan;
+  cuda::BlockScan<cuda::kPhasedThreads> scan;
 
   __device__ unsigned* of(unsigned key) { return reinterpret_cast<unsigned*>(by_thread) + (key >> 16); }
 
@@ -36,7 +33,7 @@ struct Tallies {
 #pragma unroll
       for (const unsigned count : cuda::load_pack<kPerThread>(by_thread[threadIdx.x].lane).lane) next += count;
     }
-    Scan(scan).ExclusiveSum(next, next);
+    next = scan.sum_over_threads_below(next);
     if (!exists) return;
     constexpr int V = cuda::kVectorLength<unsigned short>;
 #pragma unroll 1
@@ -58,6 +55,11 @@ struct Tallies {
     const unsigned first = rank == 0 ? atomicAdd(of(key), __ffs(heads >> lane >> 1 | 1u << above)) : 0;
     return __shfl_sync(cuda::kAllLanes, first, lane - rank) + rank;
   }
+};
+
+// One of `count` parts of a bucket's members.
+struct Part {
+  int number = 0, count = 1;
 };
 
 template <class T>
@@ -94,6 +96,20 @@ class Buckets {
 
   __device__ int target_of(unsigned bucket, unsigned cell) const {
     return ((bucket / kRound * lines_.divisor + cell / kLine) * kRound + bucket % kRound) * kLine + cell % kLine;
+  }
+
+  // For a whole block. Counts each bucket's among kMembersPerBlock members that are `step` apart.
+  __device__ Tallies& sample(const Members<T>& members, int step) const {
+    Tallies& tallies = *cuda::dynamic_shared<Tallies>();
+    tallies.clear(pitch());
+    T values[N];
+    unsigned targets[N], entries[N];
+    members.read(threadIdx.x * step, kThreads * step, members.count, values, targets, entries);
+    __syncthreads();
+#pragma unroll
+    for (const unsigned target : targets) atomicAdd(tallies.of(key_of(target)), 1);
+    __syncthreads();
+    return tallies;
   }
 
   // For a whole block. Calls `visit(value)` for each of the chunk's members, and perhaps for the last of all again.
@@ -142,9 +158,9 @@ class Buckets {
   }
 
   // For a whole block. A warp's lanes call `visit(value, cell)` together, with kNoTarget for the cell in those that are
-  // idle, until all of the bucket's members have arrived. A warp takes 32 runs, and reads them as one.
+  // idle, until all of the part's members have arrived. A warp takes 32 runs, and reads them as one.
   template <class Visit>
-  __device__ void collect(int bucket, Visit visit) const {
+  __device__ void collect(int bucket, Part part, Visit visit) const {
     constexpr int kWarps = kThreads / cuda::kWarp;
     const int lane = cuda::lane_number();
     int chunk = threadIdx.x / cuda::kWarp + lane * kWarps;
@@ -153,7 +169,7 @@ class Buckets {
       const int total = __shfl_sync(cuda::kAllLanes, before + run.end - run.begin, cuda::kWarp - 1);
       const int shift = chunk * chunk_length_ + run.begin - before;
       run = run_of(chunk += kThreads, bucket);
-      for (int first = 0; first < total; first += N * cuda::kWarp) {
+      for (int first = part.number * N * cuda::kWarp; first < total; first += part.count * N * cuda::kWarp) {
         Dealt own[N];
 #pragma unroll
         for (int n = 0; n < N; ++n) {

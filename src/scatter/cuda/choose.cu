@@ -24,20 +24,24 @@ bool suits_bins(const Problem& problem) {
 // A sort and its sums take several launches, and atomics on one target take turns.
 bool is_small_and_uncrowded(const Problem& problem) {
   const Params& p = problem.params;
-  const Long cells = greater(p.entries, p.slots) * problem.lanes() * limbs(problem);
-  return cells <= (p.inner <= 2 * cuda::kWarp ? tuning.most_cells_of_a_small_table
-                                              : tuning.most_cells_of_a_small_wide_table) &&
-         p.entries <= tuning.most_load_for_atomics * p.slots;
+  const Long cells = target_count(&p) * limbs(problem), terms = p.entries * problem.lanes() * limbs(problem);
+  const bool is_small =
+      greater(cells, terms) <=
+          (p.inner <= 2 * cuda::kWarp ? tuning.most_cells_of_a_small_table : tuning.most_cells_of_a_small_wide_table) ||
+      (cells <= tuning.most_cells_of_a_tiny_table && terms <= tuning.most_terms_for_a_tiny_table);
+  return is_small && p.entries <= tuning.most_load_for_atomics * p.slots;
 }
 
 // Every block reads the whole index. A busy slot is slow there, and a table is one launch too.
 bool suits_search(const Problem& problem) {
   const Params& p = problem.params;
-  const bool has_table =
-      (kAtomicIntegers.applies(problem) || kAtomicFixedPoint.applies(problem)) && is_small_and_uncrowded(problem);
-  const bool has_short_groups =
-      p.entries <= lesser(tuning.most_entries_to_search, tuning.most_load_to_search * p.slots);
-  return index_reads_of_a_search(problem) <= tuning.most_index_reads_to_search && (has_short_groups || !has_table);
+  if (index_reads_of_a_search(problem) > tuning.most_index_reads_to_search) return false;
+  if (!is_small_and_uncrowded(problem)) return true;
+  if (kAtomicIntegers.applies(problem)) return p.entries <= tuning.most_extremes_to_search;
+  const double most_entries = p.inner >= tuning.least_width_to_search_more
+                                  ? tuning.most_wide_entries_to_search
+                                  : lesser(tuning.most_entries_to_search, tuning.most_load_to_search * p.slots);
+  return p.entries <= most_entries || !kAtomicFixedPoint.applies(problem);
 }
 
 // A table costs a pass over all targets, or if it is sparse four bytes for each.
@@ -70,7 +74,8 @@ bool would_visit_idle_rows(const Problem& problem) {
 // An entry takes several scattered steps, which a sort of many does better.
 bool suits_claims(const Problem& problem) {
   const Params& p = problem.params;
-  const bool has_many_idle_cells = problem.lanes() >= tuning.least_width_for_claims && p.slots >= 2 * p.entries &&
+  const bool has_many_idle_cells = problem.lanes() >= tuning.least_width_for_claims &&
+                                   p.slots >= (is_small_and_uncrowded(problem) ? 1 : 2) * p.entries &&
                                    target_count(&p) >= tuning.least_half_idle_targets_for_claims;
   return (would_visit_idle_rows(problem) || has_many_idle_cells) && p.entries <= tuning.most_entries_for_claims &&
          p.entries * problem.lanes() <= tuning.most_members_for_claims;
@@ -85,6 +90,7 @@ bool suits_buckets(const Problem& problem) {
   if (problem.lanes() > tuning.most_lanes_for_buckets || is_vast_and_thin) return false;
   if (p.inner == 1)
     return targets >= tuning.least_lone_targets_for_buckets && p.slots <= tuning.most_slots_per_lone_member * p.entries;
+  if (limbs(problem) > 1 && targets > tuning.most_float64_targets_of_rows_for_buckets) return false;
   return targets * limbs(problem) >= tuning.least_cells_of_rows_for_buckets &&
          p.slots <= tuning.most_slots_per_dealt_row * p.entries;
 }

@@ -14,7 +14,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * cuda::kWarp;
 constexpr int kMembersPerThread = 4;
-constexpr int kMostBlocks = 1536;
+constexpr int kBusyBlocks = 256, kMostBlocks = 1536;
 
 // A sum needs only a value and a count, and then more warps fit on a multiprocessor.
 template <class W, int kReduce>
@@ -118,10 +118,11 @@ void launch(const Context& context, const Problem& given) {
   const Long count = independent_batches(p);
   const Long targets = target_count(&p) / count;
   const Long members = p.entries * given.lanes() / count;
-  // A warp's stretch must repay the clearing and joining of its bins.
+  // A warp's stretch must repay the clearing and joining of its bins, unless most of the GPU would be idle.
   constexpr Long kStep = kMembersPerThread * cuda::kWarp;
-  const Long blocks =
-      clamped<Long>(members / (kWarps * greater(targets, kStep)), 1, greater<Long>(kMostBlocks / count, 1));
+  const Long busy_blocks = lesser(members / (kWarps * 2 * kStep), kBusyBlocks / count);
+  const Long blocks = clamped<Long>(greater(members / (kWarps * greater(targets, kStep)), busy_blocks), 1,
+                                    greater<Long>(kMostBlocks / count, 1));
   const Batches batches{static_cast<int>(members), static_cast<int>(targets), cuda::bits_for(targets),
                         static_cast<int>(ceil_div(members, blocks * kWarps * cuda::kWarp) * cuda::kWarp),
                         cuda::Divider(blocks)};
