@@ -121,9 +121,10 @@ def pyramid(
 
 def destinations(rows: int, slots: int, kind: str, device: str) -> Tensor:
     """`skewed` has a power-law load: the busiest of 169k slots gets about 0.8% of the rows."""
-    u = torch.rand(rows, dtype=torch.float64)
+    drawn_on = "cpu" if device == "mps" else device  # It has no float64.
+    u = torch.rand(rows, dtype=torch.float64, device=drawn_on)
     index = ((u**2.5 if kind == "skewed" else u) * slots).long().clamp(max=slots - 1)
-    return (index.sort().values if kind == "sorted" else torch.randperm(slots)[index]).to(device)
+    return (index.sort().values if kind == "sorted" else torch.randperm(slots, device=drawn_on)[index]).to(device)
 
 
 def scatter(
