@@ -131,6 +131,44 @@ def test_thousands_of_boxes_on_a_small_map(device, method, channels, count):
     assert_close(torch.autograd.grad(y, x, grad)[0], pullback(totals), scale=4 + pullback(abs(totals)).max())
 
 
+def repeated(rows, outputs_per_box, x):
+    """Enough copies of the rows that a thread of the GPU takes a run of bins down a column."""
+    copies = math.ceil(10e6 / x.itemsize / outputs_per_box / len(rows))
+    return torch.tensor(rows, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device).repeat(copies, 1)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("channels", "size"), [(19, (7, 7)), (72, (17, 14)), (45, (9, 6))])
+@pytest.mark.parametrize("method", UPRIGHT[:2])
+def test_runs_of_bins_match_the_oracle(cuda, method, channels, size, dtype):
+    """With 19 or 45 channels, most boxes' outputs start within a vector."""
+    rng = np.random.default_rng(channels + dtype.itemsize)
+    kinds = {"roi_align": [("normal", (ratio,)) for ratio in (0, 2, 5)], "roi_pool": [("ties", ()), ("special", ())]}
+    for kind, sampling in kinds[method]:
+        x = pick(rng, LAYOUTS)(random_values(rng, (2, channels, 22, 31), dtype, kind).to(cuda)).requires_grad_()
+        boxes, real = draw_boxes(rng, 30, 2, x.shape[2:]), np.float64 if dtype == torch.float64 else np.float32
+        values, pullback = oracle.pool_boxes(method, array(x), boxes, size, 1, *sampling, real=real)
+        rows = repeated(boxes, values[0].size, x)
+        with reaching("gather_channels", cuda, "roi", "forward"):
+            y = getattr(millpond, method)(x, rows, size, 1, *sampling)
+            assert_same_bits(y, getattr(millpond, method)(x.detach(), rows, size, 1, *sampling))
+        assert_close(y[-30:], values, scale=4)
+        assert_same_bits(y[30:], y[:-30])
+        if method == "roi_pool":
+            grad = torch.randint_like(y[-30:], 1, 4)
+            assert_close(torch.autograd.grad(y[-30:], x, grad)[0], pullback(array(grad)))
+
+
+def test_an_infinite_pixel_reaches_only_its_own_bins_of_a_run(cuda):
+    x, boxes = torch.zeros(1, 16, 12, 12, device=cuda), np.array([[0, 1.125, 2.125, 9.125, 10.125]])
+    x[0, 3, 5, 6] = 1
+    reached = oracle.pool_boxes("roi_align", array(x), boxes, (14, 14), 1, 2)[0] > 0
+    x[0, 3, 5, 6] = math.inf
+    with reaching("gather_channels", cuda, "roi", "forward"):
+        y = millpond.roi_align(x, repeated(boxes, reached.size, x), 14, 1, 2)
+    assert_close(y[:1], np.where(reached, math.inf, 0))
+
+
 def gradient_and_stocks(name, x, boxes, grad, **options):
     """For problems too large for the oracle, torchvision computes in float64."""
     wide = x.double().requires_grad_()
@@ -218,6 +256,22 @@ def test_wide_bins_that_threads_share_match_the_oracle(cuda, channels, kind):
             y = millpond.roi_pool(x, rows, (4, 3))
         assert_close(y, values)
         assert_close(torch.autograd.grad(y, x, torch.ones_like(y))[0], pullback(np.ones(y.shape)))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 13])
+@pytest.mark.parametrize(
+    ("method", "sampling"), [("roi_align", (0,)), ("roi_align", (3,)), ("ps_roi_align", (0,)), ("ps_roi_pool", ())]
+)
+def test_wide_means_that_threads_share_match_the_oracle(cuda, method, sampling, channels):
+    rng = np.random.default_rng(channels)
+    for layout in LAYOUTS:
+        x = random_values(rng, (2, channels * (6 if method.startswith("ps_") else 1), 23, 90), pick(rng, FLOATS))
+        x, boxes = layout(x.to(cuda)), draw_boxes(rng, 30, 2, x.shape[2:])
+        real = np.float64 if x.dtype == torch.float64 else np.float32
+        rows = torch.tensor(boxes, dtype=torch.promote_types(x.dtype, torch.float32), device=cuda)
+        with reaching("gather_bins", cuda, "roi", "forward"):
+            y = getattr(millpond, method)(x, rows, (2, 3), 1, *sampling)
+        assert_close(y, oracle.pool_boxes(method, array(x), boxes, (2, 3), 1, *sampling, real=real)[0], scale=4)
 
 
 @pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)

@@ -52,7 +52,7 @@ struct Tensors {
 template <class T, class Carve>
 Tensors<T> prepare_forward(const Context& context, const Problem& problem, Carve&& carve) {
   const Params& p = problem.params;
-  const bool reads_ahead = problem.outputs() > 1 << 23 || p.boxes > 4096;
+  const bool reads_ahead = problem.outputs() > 1 << 23 || p.boxes > 1 << 15;
   Box<Wide<T>>* boxes = nullptr;
   carve_workspace(context, [&](Carver& carver) {
     boxes = carver.take<Box<Wide<T>>>(reads_ahead ? p.boxes : 0);

@@ -5,12 +5,6 @@
 namespace millpond::roi {
 namespace {
 
-// The host cannot see the boxes. This many pixels span a bin of one that spans a quarter of the map.
-double usual_bin_side(const Params& p) {
-  const double side = lesser(p.maps[0].height / 4.0 / p.bins_y, p.maps[0].width / 4.0 / p.bins_x);
-  return greater(p.sampling_ratio > 0 ? lesser(side, 2.0 * p.sampling_ratio) : side, 1.0);
-}
-
 double density(const Problem& problem) {
   return static_cast<double>(problem.outputs()) / static_cast<double>(problem.map_elements(0));
 }
@@ -18,11 +12,15 @@ double density(const Problem& problem) {
 // The wider the bins, the more a strided load wastes, and the sooner a copy of the maps to channels-last is repaid.
 bool repays_vectors(const Problem& problem) {
   const Params& p = problem.params;
+  if (maps_are_vectors(problem)) return true;
   double bytes = tuning.launch_bytes;
   for (int level = 0; level < p.levels; ++level) bytes += problem.map_elements(level) * size_of(problem.dtype);
-  return maps_are_vectors(problem) ||
-         (p.channels >= tuning.least_channels_to_copy_maps &&
-          bytes < tuning.copied_bytes_per_output_and_bin_side * usual_bin_side(p) * problem.outputs());
+  const double repaid = tuning.copied_bytes_per_output_and_bin_side * usual_bin_side(p) * problem.outputs();
+  // roi_pool reads every pixel of a bin.
+  if (p.method == kPool)
+    return p.channels >= tuning.least_channels_to_copy_pooled_maps && bytes < repaid * usual_bin_side(p);
+  return p.channels >= tuning.least_channels_to_copy_maps && problem.bins() <= tuning.most_bins_to_copy_maps &&
+         bytes < repaid;
 }
 
 // A map is worth copying if the boxes would fetch most of its sectors anyway, and are enough to repay their grouping.
@@ -30,7 +28,7 @@ bool repays_vectors(const Problem& problem) {
 bool boxes_cover_the_map(const Problem& problem) {
   if (problem.params.method == kPsAlign && problem.params.sampling_ratio <= 0) return false;
   const Map& map = problem.params.maps[0];
-  return density(problem) * tuning.most_elements_per_output_to_stage > 1 &&
+  return problem.params.channels > 1 && density(problem) * tuning.most_elements_per_output_to_stage > 1 &&
          problem.outputs() >
              (map.c > map.x ? tuning.least_outputs_to_stage_planes : tuning.least_outputs_to_stage_pixels);
 }

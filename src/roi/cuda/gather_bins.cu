@@ -1,7 +1,8 @@
 // The upright ROI operators, forward, on maps of any strides, with threads over the bins.
 // Owner:      a team owns a tile of one box's bins, for a slab of channels; a thread one bin of a few of them at a
-//             time. A few threads share a wide bin of roi_pool.
-// Repeatable: a thread adds its bin's pixels column by column. A maximum is that of a scan, however it is shared.
+//             time. A few threads share a wide bin.
+// Repeatable: the shape and a bin's own size fix the order of its sum. A maximum is that of a scan, however it is
+//             shared.
 // Cost:       weights separate into rows and columns, so a tile's geometry is two short lists. If its bins share their
 //             pixels, the team first copies those to shared memory, where one load brings four channels.
 #include "roi/cuda/bins.cuh"
@@ -15,9 +16,9 @@ using cuda::Divider;
 using cuda::SmallDivider;
 using cuda::Team;
 
-constexpr int kMostThreads = 256;
+constexpr int kMostThreads = 128;
 constexpr int kQuad = 4;
-constexpr int kLeastWideBin = 7, kLanesOfAWideBin = 4;
+constexpr int kLeastWideBin = 8, kLanesOfAWideBin = 4;
 
 // Turns a thread's item into a bin.
 template <class AnyDivider>
@@ -53,16 +54,6 @@ struct Tile {
   }
 };
 
-// For each row of the tile's bins, or each column: its taps, or for roi_pool its pixels.
-template <class Real>
-struct Lists {
-  WeightedTap<Real>* taps;
-  Range<int>* spans;
-  int room;  // For each bin.
-
-  __device__ TapList<Real> of(int bin) const { return {taps + bin * room, spans[bin].end}; }
-};
-
 // Calls `visit(group, row, column)` for this thread's bins of the tile, counted from its corner, in `groups` groups.
 // kLanes neighbouring threads get the same. The next get the next bin, or with `groups_first` the next group.
 template <int kLanes = 1, class AnyDivider, class Visit>
@@ -95,6 +86,7 @@ struct Pooling {
     const int bins = p.bins_y * p.bins_x;
     const int first = channel * bins + row * p.bins_x + column;
     const auto store = [&](auto* to, const auto& values) {
+      if (threadIdx.x % kLanes != 0) return;
       to = cuda::advanced(to, first);
 #pragma unroll
       for (int v = 0; v < V; ++v) {
@@ -105,16 +97,18 @@ struct Pooling {
       const auto best = largest_pixel_together<Real, V, kDown * kAcross, kLanes>(
           rows.spans[row], columns.spans[column], map.width,
           [&](int y, int x) { return load(y * step.y + x * step.x); });
-      if (threadIdx.x % kLanes != 0) return;
       store(output, cuda::narrow_pack<T>(best.values));
       if (p.has_winners != 0) store(winners, best.pixels);
+    } else if constexpr (kLanes > 1) {
+      const auto mean = weighted_sum_together<V, kDown, kAcross, kLanes>(rows.of(row), columns.of(column), load);
+      store(output, cuda::narrow_pack<T>(mean));
     } else {
       store(output, cuda::narrow_pack<T>(weighted_sum<V, kDown, kAcross>(rows.of(row), columns.of(column), load)));
     }
   }
 };
 
-template <int V, int kSide, int kLanes = 1, class AnyDivider, class T, bool kTakesMax>
+template <int V, int kDown, int kAcross, int kLanes = 1, class AnyDivider, class T, bool kTakesMax>
 __device__ void pool_from_map(const Numbering<AnyDivider>& numbering, const Team& team,
                               const Pooling<T, kTakesMax>& pooling, const T* image, bool groups_first = false) {
   const Params& p = pooling.p;
@@ -130,7 +124,7 @@ __device__ void pool_from_map(const Numbering<AnyDivider>& numbering, const Team
       const int channel = tile.first_channel + min(group * V + v, tile.channels - 1);
       lanes[v] = cuda::advanced(image, channel * channel_step + own_map * static_cast<int>(map.c));
     }
-    pooling.template pool<V, kSide, kSide, kLanes>(group * V, row, column, {int(map.x), int(map.y)}, [&](int offset) {
+    pooling.template pool<V, kDown, kAcross, kLanes>(group * V, row, column, {int(map.x), int(map.y)}, [&](int offset) {
       Pack<Wide<T>, V> values;
 #pragma unroll
       for (int v = 0; v < V; ++v) values[v] = widen(*cuda::advanced(lanes[v], offset));
@@ -231,26 +225,19 @@ __device__ Pooling<T, kTakesMax> list_tile(const Params& p, const Tensors<T>& te
   const int height = tile.height();
   auto* taps = team.take<WeightedTap<Real>>(2 * tiling.list_room);
   auto* spans = team.take<Range<int>>(height + tile.width());
+  const Lists<Real> rows{taps, spans, taps_of_a_bin.y};
+  const Lists<Real> columns{taps + tiling.list_room, spans + height, taps_of_a_bin.x};
   for (int at = team.member; at < height + tile.width(); at += team.size) {
     const bool is_row = at < height;
     const int nth = is_row ? at : at - height;
-    const int bin = nth + (is_row ? tile.rows.begin : tile.columns.begin);
-    const BoxAxis<Real> axis = is_row ? box.y : box.x;
-    const int size = is_row ? map.height : map.width;
-    const int room = is_row ? taps_of_a_bin.y : taps_of_a_bin.x;
-    spans[at] = kTakesMax ? rounded_bin(kPool, axis, bin, size)
-                          : Range<int>{0, list_taps(p.method, axis, bin, size, is_row ? step.y : step.x, room,
-                                                    taps + (is_row ? 0 : tiling.list_room) + nth * room)};
+    const Lists<Real> lists = is_row ? rows : columns;
+    lists.template fill<kTakesMax>(nth, p.method, is_row ? box.y : box.x,
+                                   nth + (is_row ? tile.rows.begin : tile.columns.begin),
+                                   is_row ? map.height : map.width, is_row ? step.y : step.x);
   }
   const Long first_output = (tile.number * p.channels + tile.first_channel) * (p.bins_y * p.bins_x) +
                             tile.rows.begin * p.bins_x + tile.columns.begin;
-  return {p,
-          map,
-          tile,
-          {taps, spans, taps_of_a_bin.y},
-          {taps + tiling.list_room, spans + height, taps_of_a_bin.x},
-          tensors.output + first_output,
-          tensors.winners + first_output};
+  return {p, map, tile, rows, columns, tensors.output + first_output, tensors.winners + first_output};
 }
 
 // For a box so large that the lists hold only some of a tile's bins at a time.
@@ -270,14 +257,45 @@ __device__ __noinline__ void pool_in_pieces(const Params& p, const Tensors<T>& t
       team.sync();
       const Numbering<SmallDivider> numbering{SmallDivider(piece.height() * piece.width()),
                                               SmallDivider(piece.width())};
-      pool_from_map<V, 2>(numbering, team, pooling, tensors.maps[box.level] + box.image * map.n);
+      pool_from_map<V, 4, 1, kLanesOfAWideBin>(numbering, team, pooling, tensors.maps[box.level] + box.image * map.n);
       team.sync();
     }
   }
 }
 
+// What one member works out for its team.
+template <class Real>
+struct Survey {
+  Box<Real> box;
+  Range<int> rows, columns;  // Of the patch, if it is copied.
+  int2 taps_of_a_bin;
+  bool copies;
+};
+
+template <bool kTakesMax, bool kMayCopy, class Real>
+__device__ Survey<Real> survey_tile(const Params& p, const Tiling& tiling, const Tile& tile, const Box<Real>& box) {
+  const Map& map = p.maps[box.level];
+  Survey<Real> survey{box};
+  if (!kTakesMax) {
+    survey.taps_of_a_bin = {taps_per_bin(p.method, box.x, p.sampling_ratio, map.width),
+                            taps_per_bin(p.method, box.y, p.sampling_ratio, map.height)};
+  }
+  if (kMayCopy && tiling.patch_room > 0) {
+    survey.rows = reach_of(p.method, box.y, tile.rows, map.height);
+    survey.columns = reach_of(p.method, box.x, tile.columns, map.width);
+    // Far from the origin a float is too coarse to say which pixels a tile's samples reach.
+    const bool is_exact = magnitude(box.y.start) + magnitude(box.x.start) + map.height + map.width < 1 << 16;
+    const int pixels = Patch<Real>{nullptr, survey.rows, survey.columns}.pixels();
+    survey.copies = is_exact && pixels > 0 && pixels <= tiling.most_pixels;
+  }
+  return survey;
+}
+
+// Sums of quads spill with the 64 registers that eight blocks leave a thread.
 template <class T, bool kTakesMax, bool kHasOneLane>
-__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8             ? 4
+                                                : kTakesMax || kHasOneLane ? 8
+                                                                           : 7)
     gather_bins(const __grid_constant__ Params p, const __grid_constant__ Tensors<T> tensors,
                 const __grid_constant__ Tiling tiling) {
   cuda::await_turn();
@@ -285,10 +303,13 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
   Team team(tiling.teams);
   if (team.number >= tiling.teams.count) return;
   const Tile tile(p, tiling, team.number);
-  const Box<Real>& box = tensors.boxes.at(p, tile.number, team);
+  Survey<Real>& survey = *team.take<Survey<Real>>(1);
+  if (team.member == 0)
+    survey = survey_tile<kTakesMax, !kHasOneLane>(p, tiling, tile, tensors.boxes.at(p, tile.number));
+  team.sync();
+  const Box<Real>& box = survey.box;
   const Map& map = p.maps[box.level];
-  const int per_row = kTakesMax ? 0 : taps_per_bin(p.method, box.y, p.sampling_ratio, map.height);
-  const int per_column = kTakesMax ? 0 : taps_per_bin(p.method, box.x, p.sampling_ratio, map.width);
+  const auto [per_column, per_row] = kTakesMax ? int2{} : survey.taps_of_a_bin;
   if (box.image < 0 || max(per_row, per_column) > tiling.list_room) {
     const int corner = tile.rows.begin * p.bins_x + tile.columns.begin;
     return for_each_bin(tiling.numbering, team, tile, tile.channels, [&](int channel, int row, int column) {
@@ -298,15 +319,8 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
   if (!kTakesMax && max(per_row * tile.height(), per_column * tile.width()) > tiling.list_room)
     return pool_in_pieces < kHasOneLane ? 1 : kQuad > (p, tensors, tiling, team, tile, box, {per_column, per_row});
 
-  Patch<Real> patch{team.take<Pack<Real, kQuad>>(tiling.patch_room)};
-  bool copies = false;
-  if (!kHasOneLane && tiling.patch_room > 0) {
-    patch.rows = reach_of(p.method, box.y, tile.rows, map.height);
-    patch.columns = reach_of(p.method, box.x, tile.columns, map.width);
-    // Far from the origin a float is too coarse to say which pixels a tile's samples reach.
-    const bool is_exact = magnitude(box.y.start) + magnitude(box.x.start) + map.height + map.width < 1 << 16;
-    copies = is_exact && patch.pixels() > 0 && patch.pixels() <= tiling.most_pixels;
-  }
+  const Patch<Real> patch{team.take<Pack<Real, kQuad>>(tiling.patch_room), survey.rows, survey.columns};
+  const bool copies = !kHasOneLane && survey.copies;
   const auto pooling = list_tile<T, kTakesMax>(p, tensors, tiling, team, tile, box, {per_column, per_row},
                                                copies ? int2{1, patch.width()} : int2{int(map.x), int(map.y)});
 
@@ -315,19 +329,21 @@ __global__ void __launch_bounds__(kMostThreads, sizeof(T) == 8 ? 2 : 4)
   // bin.
   const bool reads_along_channels =
       map.c < map.x && tile.channels > 2 * kQuad && magnitude(box.y.bin) + magnitude(box.x.bin) > 4;
-  if (kTakesMax && !copies && !reads_along_channels && box.x.bin >= kLeastWideBin) {
+  const bool has_dense_columns = kTakesMax || p.sampling_ratio <= 0;
+  const bool lanes_share_sectors =
+      has_dense_columns || (per_column >= kLanesOfAWideBin && (map.x == 1 || p.channels == 1));
+  if (!copies && !reads_along_channels && box.x.bin >= kLeastWideBin && lanes_share_sectors) {
     team.sync();
-    if constexpr (kTakesMax)
-      pool_from_map<kHasOneLane ? 1 : kQuad, kHasOneLane ? 4 : 2, kLanesOfAWideBin>(tiling.numbering, team, pooling,
-                                                                                    image);
+    pool_from_map<kHasOneLane ? 1 : kQuad, 4, kHasOneLane ? (kTakesMax ? 4 : 2) : 1, kLanesOfAWideBin>(
+        tiling.numbering, team, pooling, image);
   } else if constexpr (kHasOneLane) {
     team.sync();
     const bool has_large_bins = magnitude(box.y.bin) + magnitude(box.x.bin) > 4 && (kTakesMax || per_row > 2);
-    has_large_bins ? pool_from_map<1, 4>(tiling.numbering, team, pooling, image)
-                   : pool_from_map<1, 2>(tiling.numbering, team, pooling, image);
+    has_large_bins ? pool_from_map<1, 4, 4>(tiling.numbering, team, pooling, image)
+                   : pool_from_map<1, 2, 2>(tiling.numbering, team, pooling, image);
   } else if (!copies) {
     team.sync();
-    pool_from_map<kQuad, 2>(tiling.numbering, team, pooling, image, reads_along_channels);
+    pool_from_map<kQuad, 2, 2>(tiling.numbering, team, pooling, image, reads_along_channels);
   } else if (tile.channels > kQuad && 2 * patch.pitch() <= tiling.patch_room) {
     pool_from_patch<2>(tiling, team, pooling, patch, image);
   } else {
@@ -343,28 +359,33 @@ Long list_room(const Params& p, Long height, Long width, Long most) {
       greater(p.maps[0].height * height / p.bins_y + 5 * height, p.maps[0].width * width / p.bins_x + 5 * width), most);
 }
 
+bool may_have_large_bins(const Params& p) {
+  return p.maps[0].height >= 24 * p.bins_y && p.maps[0].width >= 24 * p.bins_x;
+}
+
 // Few outputs whose bins may be large are better spread over many threads, each with many loads in flight. The
 // channels of a position-sensitive bin lie far apart anyway.
 bool has_one_lane(const Problem& problem) {
   const Params& p = problem.params;
-  const bool may_have_large_bins = p.maps[0].height >= 24 * p.bins_y && p.maps[0].width >= 24 * p.bins_x;
   return p.channels == 1 || is_position_sensitive(p.method) ||
-         (may_have_large_bins && problem.outputs() <= 4 * cuda::kBusyThreads);
+         (may_have_large_bins(p) && problem.outputs() <= 4 * cuda::kBusyThreads);
 }
 
-// Tiles and slabs are as large as repay a team's lists, while there are enough of them to fill the GPU.
+// How many items a thread takes. A team's box and lists cost as much as a few, so all teams should run at once if they
+// can. Large bins make items unequal, and want more of them to even out.
+double turns_for(const Params& p, Long items) {
+  return clamped(items / ((may_have_large_bins(p) ? 2 : 0.75) * cuda::kBusyThreads), 0.5, 8.0);
+}
+
 Tiling cut_tiles(const Problem& problem) {
   const Params& p = problem.params;
-  constexpr Long kBusyTeams = 1024;
   const Long lanes = has_one_lane(problem) ? 1 : p.channels <= kQuad ? kQuad : 2 * kQuad;
   const Long groups = ceil_div(p.channels, lanes);
-  const Long all_items = p.boxes * problem.bins() * groups;
-  const Long items = clamped<Long>(all_items / kBusyTeams, 64, 2048);
+  const double turns = turns_for(p, p.boxes * problem.bins() * groups);
+  const auto items = static_cast<Long>(turns * kMostThreads);
 
-  const auto evenly = [](Long length, Long most) { return ceil_div(length, ceil_div(length, greater<Long>(most, 1))); };
   const Long width = evenly(p.bins_x, problem.bins() <= items ? 256 : items >= 512 ? 64 : 32);
-  const Long height =
-      evenly(p.bins_y, lesser<Long>(lesser(items, greater<Long>(items / lesser<Long>(groups, 4), 256)) / width, 256));
+  const Long height = evenly(p.bins_y, lesser<Long>(items / width, 256));
   const Long slab_groups = evenly(groups, items / (height * width));
   Tiling tiling{cuda::Teams(),
                 Divider(ceil_div(groups, slab_groups)),
@@ -375,20 +396,17 @@ Tiling cut_tiles(const Problem& problem) {
                 static_cast<int>(slab_groups * lanes)};
 
   const Long count = p.boxes * tiling.slabs.divisor * tiling.down.divisor * tiling.across.divisor;
-  const Long turns = clamped<Long>(all_items / (2 * cuda::kBusyThreads), 1, 8);
   const Long threads =
       ceil_div<Long>(clamped<Long>(height * width * slab_groups / turns, 1, kMostThreads), cuda::kWarp) * cuda::kWarp;
   const auto real = wide_bytes(problem.dtype);
   tiling.list_room = static_cast<int>(list_room(p, height, width, lesser<Long>(8 * threads, 4096 / real)));
-  // Interleaved channels make poor loads for threads that run along the bins, so they are copied more readily.
-  const Long sharing = p.maps[0].c < p.maps[0].x && p.channels > kQuad ? 16 : 2;
-  const Long most_pixels = lanes == 1 ? 0 : sharing * height * width + 16;
+  const Long most_pixels = lanes == 1 ? 0 : 4 * height * width + 16;
   tiling.patch_room = static_cast<int>(
-      lesser((most_pixels + 1) * ceil_div<Long>(tiling.slab_channels, kQuad) * (most_pixels > 0), threads * 24 / real));
+      lesser((most_pixels + 1) * ceil_div<Long>(tiling.slab_channels, kQuad) * (most_pixels > 0), threads * 30 / real));
   tiling.most_pixels = static_cast<int>(lesser<Long>(most_pixels, tiling.patch_room - 1));
-  tiling.teams = cuda::Teams(
-      count, threads,
-      sizeof(Box<double>) + (tiling.patch_room + tiling.list_room) * 4 * real + (height + width) * sizeof(Range<int>));
+  tiling.teams = cuda::Teams(count, threads,
+                             sizeof(Survey<double>) + (tiling.patch_room + tiling.list_room) * 4 * real +
+                                 (height + width) * sizeof(Range<int>));
   return tiling;
 }
 

@@ -1,87 +1,34 @@
 // roi_align and roi_pool, forward, with 16-byte loads along the channels, from a copy of the maps if need be.
-// Owner:      a block owns a slab of one box's channels; a thread owns one bin of a vector of them at a time.
-// Repeatable: a thread adds its bin's pixels in a fixed order.
+// Owner:      a block owns a slab of one box's channels; a thread owns a run of bins down a column, for a vector
+//             of them.
+// Repeatable: a thread adds a bin's pixels row by row, however long its run.
 // Cost:       weights separate into rows and columns, so a box's geometry is two short lists. Loads run along the
 //             channels and the output runs along the bins, so the block turns its results in shared memory.
-#include "roi/cuda/bins.cuh"
 #include "roi/cuda/box_source.cuh"
+#include "roi/cuda/columns.cuh"
 #include "roi/cuda/repack.cuh"
+#include "roi/cuda/turning.cuh"
 #include "runtime/cuda/prefetch.cuh"
 
 namespace millpond::roi {
 namespace {
 
-constexpr int kMostThreads = 256;
+// So that four blocks fit with 72 registers a thread. With 64 the runs spill.
+constexpr int kMostThreads = 224;
 constexpr int kLoadsInFlight = 4;
 // Eight neighbouring threads read one 128-byte line.
 constexpr int kVectorsPerLine = 8;
-// A 16-bit winner's place within its bin is a byte for each axis.
-constexpr int kLargestPairedBin = 250;
+// The tallest bins, in pixels, that share enough of their rows to repay a run. Such a mean has three taps across.
+constexpr float kTallestMeanInRuns = 1.5f, kTallestMaximumInRuns = 6;
+constexpr int kTapsInRuns = 3;
 
 struct Slabs {
-  cuda::Divider count, per_line, bins, bins_x;
+  cuda::Divider count, lines, per_line, bins, bins_x;
   int groups;      // Of lanes, in one slab.
+  int run, runs;   // The bins of a run, and the runs of a column.
   int list_taps;   // Room for each axis.
   int turn_bytes;  // Of shared memory, before the lists.
-  bool output_is_vectors;
 };
-
-// largest_pixel, with 16-bit values left two to a register and their places beside them in another.
-template <class T, bool kTracks, class Load>
-__device__ Winners<T, cuda::kVectorLength<T>> largest_pairs(Range<int> rows, Range<int> columns, int width, Load load) {
-  constexpr int V = cuda::kVectorLength<T>;
-  constexpr unsigned kBothHalves = 0x10001;
-  const bool is_empty = rows.begin >= rows.end || columns.begin >= columns.end;
-  Pack<unsigned, V / 2> best;
-  Pack<unsigned, V / 2> places = {};
-#pragma unroll
-  for (int r = 0; r < V / 2; ++r) best[r] = is_empty ? 0 : lowest<T>().bits * kBothHalves;
-  scan_bin<kLoadsInFlight>(rows, columns, load, [&](int y, int x, const Pack<T, V>& values) {
-    const auto pairs = bit_cast<Pack<unsigned, V / 2>>(values);
-    const unsigned place = ((y - rows.begin << 8) + x - columns.begin) * kBothHalves;
-#pragma unroll
-    for (int r = 0; r < V / 2; ++r) {
-      const unsigned wins = cuda::beating_halves<T>(pairs[r], best[r]);
-      best[r] = cuda::blend(wins, pairs[r], best[r]);
-      if (kTracks) places[r] = cuda::blend(wins, place, places[r]);
-    }
-  });
-  Winners<T, V> winners{bit_cast<Pack<T, V>>(best)};
-  const auto bytes = bit_cast<Pack<Byte, 2 * V>>(places);
-  const int corner = is_empty ? -1 : rows.begin * width + columns.begin;
-#pragma unroll
-  for (int v = 0; v < V; ++v) winners.pixels[v] = corner + bytes[2 * v + 1] * width + bytes[2 * v];
-  return winners;
-}
-
-template <class T, bool kTracks>
-__device__ Winners<T, cuda::kVectorLength<T>> largest_vector(const T* channels, const Map& map, Range<int> rows,
-                                                             Range<int> columns) {
-  constexpr int V = cuda::kVectorLength<T>;
-  const auto load = [&](int y, int x) {
-    return cuda::load_pack<V>(cuda::advanced(channels, y * static_cast<int>(map.y) + x * static_cast<int>(map.x)));
-  };
-  if constexpr (sizeof(T) == 2) {
-    return largest_pairs<T, kTracks>(rows, columns, map.width, load);
-  } else {
-    return largest_pixel<T, V, kLoadsInFlight>(rows, columns, map.width, load);
-  }
-}
-
-// Each group's V x bins results are contiguous in the output. In shared memory an odd pitch spreads groups over banks.
-template <int V, class Element>
-__device__ void copy_out(const Element* turned, Element* output, int count, const Slabs& slabs) {
-  constexpr int kPerStore = cuda::kVectorLength<Element>;
-  const int gap = ((slabs.bins.divisor | 1) - slabs.bins.divisor) * V;
-  if (slabs.output_is_vectors) {
-    for (int at = threadIdx.x * kPerStore; at < count; at += blockDim.x * kPerStore) {
-      cuda::store_pack(output + at, cuda::load_pack<kPerStore>(turned + at + slabs.bins.quotient(at / V) * gap));
-    }
-  } else {
-    for (int at = threadIdx.x; at < count; at += blockDim.x)
-      output[at] = turned[at + slabs.bins.quotient(at / V) * gap];
-  }
-}
 
 // Where many bins share a box's pixels, asking for all of them while the lists are made costs less than it saves.
 template <class T>
@@ -90,37 +37,46 @@ __device__ void prefetch_box(const Box<Wide<T>>& box, const Map& map, int bins, 
   const int width = box.columns.end - box.columns.begin;
   const int pixels = (box.rows.end - box.rows.begin) * width;
   if (bins < kLeastBins || pixels > 8 * bins) return;
+  const cuda::SmallDivider across(width);
+#pragma unroll 1
   for (int at = blockDim.x - 1 - threadIdx.x; at < pixels; at += blockDim.x) {
-    cuda::prefetch(slab + (box.rows.begin + at / width) * map.y + (box.columns.begin + at % width) * map.x, channels);
+    int y = at;
+    const int x = across.peel(y);
+    cuda::prefetch(slab + (box.rows.begin + y) * map.y + (box.columns.begin + x) * map.x, channels);
   }
 }
 
-// A block's lists, in shared memory. For each row of bins, and then each column: its taps, or for roi_pool its pixels.
-template <class Real>
-struct Lists {
-  WeightedTap<Real>* taps;
-  Range<int>* spans;
-  int per_row, per_column, axis_room;
-
-  __device__ TapList<Real> of_row(int row) const { return {taps + row * per_row, spans[row].end}; }
-  __device__ TapList<Real> of_column(const Params& p, int column) const {
-    return {taps + axis_room + column * per_column, spans[p.bins_y + column].end};
+template <bool kTakesMax, class Real>
+__device__ void fill_lists(const Params& p, const Map& map, const Box<Real>& box, Lists<Real> rows,
+                           Lists<Real> columns) {
+  for (int at = threadIdx.x; at < p.bins_y + p.bins_x; at += blockDim.x) {
+    const bool is_row = at < p.bins_y;
+    const Lists<Real> lists = is_row ? rows : columns;
+    lists.template fill<kTakesMax>(is_row ? at : at - p.bins_y, p.method, is_row ? box.y : box.x,
+                                   is_row ? at : at - p.bins_y, is_row ? map.height : map.width,
+                                   is_row ? map.y : map.x);
   }
+}
 
-  template <bool kTakesMax>
-  __device__ void fill(const Params& p, const Map& map, const Box<Real>& box) const {
-    for (int at = threadIdx.x; at < p.bins_y + p.bins_x; at += blockDim.x) {
-      const bool is_row = at < p.bins_y;
-      const int bin = is_row ? at : at - p.bins_y;
-      const int size = is_row ? map.height : map.width;
-      const int room = is_row ? per_row : per_column;
-      spans[at] = kTakesMax
-                      ? rounded_bin(kPool, is_row ? box.y : box.x, bin, size)
-                      : Range<int>{0, list_taps(p.method, is_row ? box.y : box.x, bin, size, is_row ? map.y : map.x,
-                                                room, taps + (is_row ? 0 : axis_room) + bin * room)};
-    }
+// Calls `pool(group, column, run, load)` for this thread's runs, or without `has_runs` for its single bins.
+template <class T, class Pool>
+__device__ void for_each_run(const Params& p, const Slabs& slabs, const T* slab, int channels, bool has_runs,
+                             Pool pool) {
+  constexpr int V = cuda::kVectorLength<T>;
+  const int length = has_runs ? slabs.run : 1;
+#pragma unroll 1
+  for (int item = threadIdx.x; item < (has_runs ? slabs.runs : p.bins_y) * slabs.groups * p.bins_x;
+       item += blockDim.x) {
+    int run = item;
+    const int in_line = slabs.per_line.peel(run);
+    const int column = slabs.bins_x.peel(run);
+    const int group = slabs.lines.peel(run) * slabs.per_line.divisor + in_line;
+    if (group * V >= channels) continue;
+    const T* vector = slab + group * V;
+    pool(group, column, Range<int>{run * length, min((run + 1) * length, p.bins_y)},
+         [&](int offset) { return cuda::load_pack<V>(cuda::advanced(vector, offset)); });
   }
-};
+}
 
 template <class T, bool kTakesMax, bool kTracks>
 __global__ void __launch_bounds__(kMostThreads, 4)
@@ -135,57 +91,57 @@ __global__ void __launch_bounds__(kMostThreads, 4)
   const Box<Real> box = tensors.boxes.at(p, number);
   const Map& map = p.maps[box.level];
   auto* taps = reinterpret_cast<WeightedTap<Real>*>(cuda::dynamic_shared<char>() + slabs.turn_bytes);
-  const Lists<Real> lists{taps, reinterpret_cast<Range<int>*>(taps + 2 * slabs.list_taps),
-                          kTakesMax ? 0 : taps_per_bin(p.method, box.y, p.sampling_ratio, map.height),
-                          kTakesMax ? 0 : taps_per_bin(p.method, box.x, p.sampling_ratio, map.width), slabs.list_taps};
+  auto* spans = reinterpret_cast<Range<int>*>(taps + 2 * slabs.list_taps);
+  const Lists<Real> rows{taps, spans, kTakesMax ? 0 : taps_per_bin(p.method, box.y, p.sampling_ratio, map.height)};
+  const Lists<Real> columns{taps + slabs.list_taps, spans + p.bins_y,
+                            kTakesMax ? 0 : taps_per_bin(p.method, box.x, p.sampling_ratio, map.width)};
   const bool fits = kTakesMax
-                        ? !kTracks || sizeof(T) > 2 || greater(box.y.bin, box.x.bin) <= kLargestPairedBin
-                        : max(Long{lists.per_row} * p.bins_y, Long{lists.per_column} * p.bins_x) <= slabs.list_taps;
+                        ? !kTracks || sizeof(T) > 2 || greater(box.y.bin, box.x.bin) <= PairedMaxima<T, V>::kLargestBin
+                        : max(Long{rows.room} * p.bins_y, Long{columns.room} * p.bins_x) <= slabs.list_taps;
   if (box.image < 0 || !fits) {
     for (int at = threadIdx.x; at < channels * bins; at += blockDim.x)
       pool_slowly(p, tensors, number, first_channel + at / bins, at % bins);
     return;
   }
 
-  lists.template fill<kTakesMax>(p, map, box);
+  fill_lists<kTakesMax>(p, map, box, rows, columns);
   const T* slab = tensors.maps[box.level] + box.image * map.n + first_channel;
   prefetch_box(box, map, bins, slab, channels);
   __syncthreads();
 
-  const int turned_pitch = (bins | 1) * V;
-  T* turned = cuda::dynamic_shared<T>();
-  int* turned_winners = reinterpret_cast<int*>(turned + slabs.groups * turned_pitch);
-  const int groups = ceil_div(channels, V);
-  for (int item = threadIdx.x; item < ceil_div(groups, slabs.per_line.divisor) * slabs.per_line.divisor * bins;
-       item += blockDim.x) {
-    int rest = item;
-    const int in_line = slabs.per_line.peel(rest);
-    const int bin = slabs.bins.peel(rest);
-    const int group = rest * slabs.per_line.divisor + in_line;
-    if (group >= groups) continue;
-    int row = bin;
-    const int column = slabs.bins_x.peel(row);
-    const T* vector = slab + group * V;
-    const auto turn = [&](auto* to, const auto& values) {
-#pragma unroll
-      for (int v = 0; v < V; ++v) to[group * turned_pitch + v * bins + bin] = values[v];
-    };
-    if constexpr (kTakesMax) {
-      const auto best = largest_vector<T, kTracks>(vector, map, lists.spans[row], lists.spans[p.bins_y + column]);
-      turn(turned, best.values);
-      if (kTracks) turn(turned_winners, best.pixels);
-    } else {
-      const auto load = [&](int offset) {
-        return cuda::widen_pack(cuda::load_pack<V>(cuda::advanced(vector, offset)));
-      };
-      turn(turned, cuda::narrow_pack<T>(weighted_sum<V, 2, 2>(lists.of_row(row), lists.of_column(p, column), load)));
-    }
-  }
-  __syncthreads();
-
   const Long first_output = (number * p.channels + first_channel) * bins;
-  copy_out<V>(turned, tensors.output + first_output, channels * bins, slabs);
-  if (kTracks) copy_out<V>(turned_winners, tensors.winners + first_output, channels * bins, slabs);
+  char* shared = cuda::dynamic_shared<char>();
+  const Turning<T, V> values(shared, tensors.output + first_output, bins);
+  const Turning<int, V> winners(shared + values.bytes(slabs.groups, bins), tensors.winners + first_output, bins);
+  const bool has_runs = slabs.run > 1 && box.y.bin <= (kTakesMax ? kTallestMaximumInRuns : kTallestMeanInRuns);
+  if constexpr (kTakesMax) {
+    using Best = std::conditional_t<sizeof(T) == 2, PairedMaxima<T, V>, Maxima<T, V>>;
+    const int2 step = {static_cast<int>(map.x), static_cast<int>(map.y)};
+    for_each_run(p, slabs, slab, channels, has_runs, [&](int group, int column, Range<int> run, auto load) {
+      maximize_down_column<Best, kLoadsInFlight>(
+          rows.spans, run, columns.spans[column], map.width,
+          [&](int y, int x) { return load(y * step.y + x * step.x); },
+          [&](int row, const Winners<T, V>& best) {
+            values.put(group, row * p.bins_x + column, best.values);
+            if (kTracks) winners.put(group, row * p.bins_x + column, best.pixels);
+          });
+    });
+  } else if (has_runs) {
+    for_each_run(p, slabs, slab, channels, true, [&](int group, int column, Range<int> run, auto load) {
+      average_down_column<V, kTapsInRuns>(rows, run, columns.of(column), load, [&](int row, const auto& mean) {
+        values.put(group, row * p.bins_x + column, cuda::narrow_pack<T>(mean));
+      });
+    });
+  } else {
+    for_each_run(p, slabs, slab, channels, false, [&](int group, int column, Range<int> run, auto load) {
+      const auto mean = weighted_sum<V, 2, 2>(rows.of(run.begin), columns.of(column),
+                                              [&](int offset) { return cuda::widen_pack(load(offset)); });
+      values.put(group, run.begin * p.bins_x + column, cuda::narrow_pack<T>(mean));
+    });
+  }
+  finish_turning();
+  values.copy_out(tensors.output + first_output, channels, slabs.bins);
+  if (kTracks) winners.copy_out(tensors.winners + first_output, channels, slabs.bins);
 }
 
 // Room for the lists of any box that lies on the map, up to a limit. With adaptive sampling the bins share out a side
@@ -204,42 +160,47 @@ Long list_bytes(const Problem& problem) {
   return 4L * list_room(p) * wide_bytes(problem.dtype) + (p.bins_y + p.bins_x) * sizeof(Range<int>);
 }
 
-// The shared memory that turns one vector of channels.
-Long turn_bytes(const Problem& problem) {
-  const Long winner_bytes =
-      problem.params.has_winners != 0 ? cuda::kVectorBytes / size_of(problem.dtype) * sizeof(int) : 0;
-  return (problem.bins() | 1) * (cuda::kVectorBytes + winner_bytes);
+// The shared memory that turns `groups` vectors of channels.
+template <class T>
+int turn_bytes(const Problem& problem, Long groups) {
+  constexpr int V = cuda::kVectorLength<T>;
+  return Turning<T, V>::bytes(groups, problem.bins()) +
+         (problem.params.has_winners != 0 ? Turning<int, V>::bytes(groups, problem.bins()) : 0);
+}
+
+// Runs leave fewer threads, which a small problem cannot spare, and least of all one with large bins.
+Long run_length(const Problem& problem, Long groups) {
+  const Params& p = problem.params;
+  if (groups * p.boxes * problem.bins() < 4 * usual_bin_side(p) * cuda::kBusyThreads) return 1;
+  return evenly(p.bins_y, p.method == kPool ? 7 : 14);
 }
 
 template <class T>
 void launch_pooling(const Context& context, const Problem& problem, const Params& p, const Tensors<T>& tensors) {
-  constexpr int V = cuda::kVectorLength<T>;
-  constexpr Long kItemsPerBlock = 1600;
+  constexpr Long kBinsPerBlock = 800;
   constexpr Long kBusyBlocks = 1024;
   constexpr Long kWantedTurnBytes = 26000;
   const Long bins = problem.bins();
-  const Long all_groups = ceil_div<Long>(p.channels, V);
-  const Long room = (cuda::kSharedBytes - list_bytes(problem)) / turn_bytes(problem);
-  const Long per_line = lesser(lesser<Long>(kVectorsPerLine, all_groups), room);
+  const Long all_groups = ceil_div<Long>(p.channels, cuda::kVectorLength<T>);
+  const Long room = (cuda::kSharedBytes - list_bytes(problem)) / turn_bytes<T>(problem, 1);
+  const Long per_line = evenly(all_groups, lesser<Long>(kVectorsPerLine, room));
   // Slabs are wide enough to repay the lists, unless there are too few boxes to fill the GPU.
-  const Long wanted =
-      lesser(lesser(kItemsPerBlock / bins, all_groups * p.boxes / kBusyBlocks), kWantedTurnBytes / turn_bytes(problem));
-  const Long groups = clamped(wanted / per_line * per_line, per_line, lesser(all_groups, room));
-  // Whether each slab of each box starts on a vector of the output, and on one of the winners, which are four int32.
-  const bool outputs_are_vectors = p.channels * bins % V == 0 && cuda::is_aligned(tensors.output, cuda::kVectorBytes);
-  const bool winners_are_vectors = p.channels * bins % 4 == 0 && groups * V * bins % 4 == 0 &&
-                                   cuda::is_aligned(tensors.winners, cuda::kVectorBytes) &&
-                                   (p.has_winners == 0 || V % 4 == 0);
+  const Long wanted = lesser(lesser(kBinsPerBlock / bins, all_groups * p.boxes / kBusyBlocks),
+                             kWantedTurnBytes / turn_bytes<T>(problem, 1));
+  const Long lines = evenly(ceil_div(all_groups, per_line), lesser(wanted, room) / per_line);
+  const Long groups = lines * per_line;
+  const Long run = run_length(problem, all_groups);
   const Slabs slabs{cuda::Divider(ceil_div(all_groups, groups)),
+                    cuda::Divider(lines),
                     cuda::Divider(per_line),
                     cuda::Divider(bins),
                     cuda::Divider(p.bins_x),
                     static_cast<int>(groups),
+                    static_cast<int>(run),
+                    static_cast<int>(ceil_div<Long>(p.bins_y, run)),
                     list_room(p),
-                    static_cast<int>(groups * turn_bytes(problem)),
-                    outputs_are_vectors && winners_are_vectors};
-  const Long items = groups * bins;
-  const Long threads = ceil_div<Long>(ceil_div(items, ceil_div<Long>(items, kMostThreads)), cuda::kWarp) * cuda::kWarp;
+                    turn_bytes<T>(problem, groups)};
+  const Long threads = ceil_div<Long>(evenly(groups * p.bins_x * slabs.runs, kMostThreads), cuda::kWarp) * cuda::kWarp;
   const auto kernel = p.method != kPool    ? gather_channels<T, false, false>
                       : p.has_winners != 0 ? gather_channels<T, true, true>
                                            : gather_channels<T, true, false>;
@@ -277,8 +238,11 @@ bool applies(const Problem& problem) {
   for (int level = 0; level < p.levels; ++level) {
     if (p.images * problem.pixels(level) > kMaxInt / 2) return false;
   }
-  return is_upright_and_small(problem) && !is_position_sensitive(p.method) &&
-         list_bytes(problem) + turn_bytes(problem) <= cuda::kSharedBytes;
+  if (!is_upright_and_small(problem) || is_position_sensitive(p.method) || problem.bins() > cuda::kSharedBytes)
+    return false;
+  Long bytes = list_bytes(problem);
+  with_float_type(problem.dtype, [&](auto element) { bytes += turn_bytes<decltype(element)>(problem, 1); });
+  return bytes <= cuda::kSharedBytes;
 }
 
 void run(const Context& context, const Problem& problem) {

@@ -14,7 +14,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kPlanesBytes = 40 << 10;
-constexpr int kLoadsInFlight = 8;
 
 template <class T>
 struct Planes {
@@ -26,14 +25,13 @@ struct Planes {
 };
 
 // Copies `count` elements, a block's width apart from this thread's, each from `offset_of` its number.
-template <class T, class Offset>
+template <int kLoadsInFlight, class T, class Offset>
 __device__ void copy_elements(const T* first, T* copy, int begin, int count, Offset offset_of) {
   for (int at = begin + threadIdx.x; at < count; at += kLoadsInFlight * kThreads) {
     T values[kLoadsInFlight];
 #pragma unroll
-    for (int t = 0; t < kLoadsInFlight; ++t) {
-      if (at + t * kThreads < count) values[t] = *cuda::advanced(first, offset_of(at + t * kThreads));
-    }
+    for (int t = 0; t < kLoadsInFlight; ++t)
+      values[t] = *cuda::advanced(first, offset_of(min(at + t * kThreads, count - 1)));
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t) {
       if (at + t * kThreads < count) copy[at + t * kThreads] = values[t];
@@ -56,17 +54,17 @@ __device__ NearMap copy_planes(const Map& map, const Planes<T>& planes, const T*
   const bool rows_continue = map.y == map.width * map.x;
   if (rows_continue && interleaved) {
     const int channel = min(static_cast<int>(threadIdx.x) & (slab - 1), channels - 1);
-    copy_elements(first + channel * step.z, copy, 0, slab * pixels,
-                  [&](int at) { return (at >> planes.channels.shift) * step.x; });
+    copy_elements<16>(first + channel * step.z, copy, 0, slab * pixels,
+                      [&](int at) { return (at >> planes.channels.shift) * step.x; });
   } else if (rows_continue && map.x == 1 && map.c == pixels) {
     const int words = cuda::is_aligned(first, sizeof(unsigned)) ? channels * pixels * sizeof(T) / sizeof(unsigned) : 0;
     for (int word = threadIdx.x; word < words; word += kThreads) {
       __pipeline_memcpy_async(reinterpret_cast<unsigned*>(copy) + word, reinterpret_cast<const unsigned*>(first) + word,
                               sizeof(unsigned));
     }
-    copy_elements(first, copy, words * sizeof(unsigned) / sizeof(T), channels * pixels, [](int at) { return at; });
+    copy_elements<16>(first, copy, words * sizeof(unsigned) / sizeof(T), channels * pixels, [](int at) { return at; });
   } else {
-    copy_elements(first, copy, 0, slab * pixels, [&](int at) {
+    copy_elements<8>(first, copy, 0, slab * pixels, [&](int at) {
       const int minor = interleaved ? planes.channels.peel(at) : planes.pixels.peel(at);
       int y = interleaved ? at : minor;
       const int x = planes.width.peel(y);
@@ -123,17 +121,39 @@ __device__ Wide<T> mean_of_few(const T* plane, NearMap map, const Visit<Wide<T>>
   return sum / (kSamples * kSamples);
 }
 
+// The mean of scan_pixels. A warp's bins are a few pixels wide and all differ, so its loops are best kept short.
+template <class T>
+__device__ Wide<T> mean_of_pixels(const T* plane, NearMap map, const Visit<Wide<T>>& box, int row, int column) {
+  constexpr int kAtOnce = 3;
+  const Range<int> rows = rounded_bin(kPsPool, box.y, row, map.height);
+  const Range<int> columns = rounded_bin(kPsPool, box.x, column, map.width);
+  Wide<T> sum = 0;
+#pragma unroll 1
+  for (int x = columns.begin; x < columns.end; x += kAtOnce) {
+    const T* pixel = plane + rows.begin * map.y + x * map.x;
+#pragma unroll 1
+    for (int y = rows.begin; y < rows.end; ++y, pixel += map.y) {
+#pragma unroll
+      for (int t = 0; t < kAtOnce; ++t) {
+        if (t == 0 || x + t < columns.end) sum += widen(pixel[t * map.x]);
+      }
+    }
+  }
+  return sum / static_cast<Wide<T>>(max((rows.end - rows.begin) * (columns.end - columns.begin), 1));
+}
+
 template <class T, int kMethod, int kSamples>
 __device__ Wide<T> mean_of_bin(const T* plane, NearMap map, const Visit<Wide<T>>& visit, int row, int column) {
-  Box<Wide<T>> box{};
-  box.y = visit.y;
-  box.x = visit.x;
-  if constexpr (kSamples > 0)
+  if constexpr (kMethod == kPsPool) {
+    return mean_of_pixels(plane, map, visit, row, column);
+  } else if constexpr (kSamples > 0) {
     return mean_of_few<T, kSamples>(plane, map, visit, row, column);
-  else
-    return kMethod == kPsPool
-               ? scan_pixels<T>(one_plane(plane), map, box, {0, row, column}, kPsPool, all_terms()).at[0].value
-               : sum_samples<T>(one_plane(plane), map, box, {0, row, column}, all_terms()).at[0] / samples_per_bin(box);
+  } else {
+    Box<Wide<T>> box{};
+    box.y = visit.y;
+    box.x = visit.x;
+    return sum_samples<T>(one_plane(plane), map, box, {0, row, column}, all_terms()).at[0] / samples_per_bin(box);
+  }
 }
 
 // `kSamples` is the sampling ratio, or 0 for any. The blocks of one image past the last take the boxes that name none.

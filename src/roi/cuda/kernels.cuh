@@ -16,6 +16,15 @@ extern const Kernel<Problem> kPortable;
 bool map_is_vectors(const Problem& problem, int level);
 bool maps_are_vectors(const Problem& problem);
 
+// The length of the parts when `length` is cut into the fewest that are at most `most` long, and at least 1.
+inline Long evenly(Long length, Long most) { return ceil_div(length, ceil_div(length, greater<Long>(most, 1))); }
+
+// The host cannot see the boxes. This many pixels span a bin of one that spans a quarter of the map.
+inline double usual_bin_side(const Params& p) {
+  const double side = lesser(p.maps[0].height / 4.0 / p.bins_y, p.maps[0].width / 4.0 / p.bins_x);
+  return greater(p.sampling_ratio > 0 ? lesser(side, 2.0 * p.sampling_ratio) : side, 1.0);
+}
+
 // Whether the problem is upright and 2-D, and offsets within an image, even a copy with padded channels, fit in an int.
 inline bool is_upright_and_small(const Problem& problem) {
   const Params& p = problem.params;

@@ -23,42 +23,56 @@ Long padded_channels(Long channels) {
   return ceil_div(channels, kMultiple) * kMultiple;
 }
 
-// Threads load along the pixels and store along the channels. The padding repeats the last channel.
+// One vector of a pixel's channels. The padding repeats the last channel.
+template <class T>
+__device__ uint4 gather_vector(const Repacking& r, const T* from, int number, int vector) {
+  constexpr int V = cuda::kVectorLength<T>;
+  int image = min(number, r.pixels - 1);
+  const int x = r.columns.peel(image);
+  const int y = r.rows.peel(image);
+  const T* pixel = from + image * r.n + y * r.y + x * r.x;
+  cuda::Pack<T, V> pack;
+#pragma unroll
+  for (int v = 0; v < V; ++v)
+    pack[v] = *cuda::advanced(pixel, min(vector * V + v, r.channels - 1) * static_cast<int>(r.c));
+  return bit_cast<uint4>(pack);
+}
+
+// Threads store along the channels. From planes they load along the pixels, and turn what they load in shared memory.
 template <class T>
 __global__ void __launch_bounds__(kRepackThreads) repack(const Repacking r, const T* from, T* to) {
   cuda::await_turn();
-  constexpr int V = cuda::kVectorLength<T>;
   constexpr int kTurns = kRepackPixels * kRepackVectors / kRepackThreads;
   __shared__ uint4 tile[kRepackPixels][kRepackVectors + 1];
   int block = gridDim.x - 1 - blockIdx.x;  // What the next kernel reads first is then still in the cache.
   const int first_vector = r.slabs.peel(block) * kRepackVectors;
+  const int first_pixel = block * kRepackPixels;
+  const auto stored_pixel = [](int turn) { return (turn * kRepackThreads + threadIdx.x) / kRepackVectors; };
+  const int stored_vector = threadIdx.x % kRepackVectors;
 
-  int image = min(block * kRepackPixels + threadIdx.x % kRepackPixels, r.pixels - 1);
-  const int x = r.columns.peel(image);
-  const int y = r.rows.peel(image);
-  const T* pixel = from + image * r.n + y * r.y + x * r.x;
-  cuda::Pack<T, V> packs[kTurns];
+  uint4 vectors[kTurns];
+  if (r.c < r.x) {
 #pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    const int channel = (first_vector + threadIdx.x / kRepackPixels * kTurns + turn) * V;
+    for (int turn = 0; turn < kTurns; ++turn)
+      vectors[turn] = gather_vector(r, from, first_pixel + stored_pixel(turn), first_vector + stored_vector);
+  } else {
+    const int pixel = threadIdx.x % kRepackPixels;
+    const int first = threadIdx.x / kRepackPixels * kTurns;
 #pragma unroll
-    for (int v = 0; v < V; ++v)
-      packs[turn][v] = *cuda::advanced(pixel, min(channel + v, r.channels - 1) * static_cast<int>(r.c));
+    for (int turn = 0; turn < kTurns; ++turn)
+      vectors[turn] = gather_vector(r, from, first_pixel + pixel, first_vector + first + turn);
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) tile[pixel][first + turn] = vectors[turn];
+    __syncthreads();
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) vectors[turn] = tile[stored_pixel(turn)][stored_vector];
   }
-#pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    tile[threadIdx.x % kRepackPixels][threadIdx.x / kRepackPixels * kTurns + turn] = bit_cast<uint4>(packs[turn]);
-  }
-  __syncthreads();
 
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
-    const int row = (turn * kRepackThreads + threadIdx.x) / kRepackVectors;
-    const int vector = threadIdx.x % kRepackVectors;
-    const Long number = block * kRepackPixels + row;
-    if (number < r.pixels && first_vector + vector < r.vectors) {
-      reinterpret_cast<uint4*>(to)[number * r.vectors + first_vector + vector] = tile[row][vector];
-    }
+    const Long number = first_pixel + stored_pixel(turn);
+    if (number < r.pixels && first_vector + stored_vector < r.vectors)
+      reinterpret_cast<uint4*>(to)[number * r.vectors + first_vector + stored_vector] = vectors[turn];
   }
 }
 

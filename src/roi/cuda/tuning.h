@@ -5,13 +5,15 @@
 namespace millpond::roi {
 
 struct Tuning {
-  double least_channels_to_copy_maps = 6;  // Halved 4 at 1.31, doubled 6 at 1.50.
-  // A copy's launch takes as long as its moving of this many bytes.
-  double launch_bytes = 16 << 20;                   // Halved 28 at 0.98, doubled 26 at 1.01.
-  double copied_bytes_per_output_and_bin_side = 2;  // Halved 31 at 1.10, doubled 32 at 1.01.
-  double most_elements_per_output_to_stage = 13;    // Halved none, doubled none.
-  double least_outputs_to_stage_planes = 900e3;     // Halved 4 at 1.14, doubled 4 at 1.05.
-  double least_outputs_to_stage_pixels = 4e6;       // Halved 2 at 0.99, doubled none.
+  // These are the best for 600 random problems.
+  double least_channels_to_copy_maps = 8;
+  double least_channels_to_copy_pooled_maps = 4;
+  double most_bins_to_copy_maps = 400;
+  double launch_bytes = 4 << 20;  // A copy's launch takes as long as its moving of this many bytes.
+  double copied_bytes_per_output_and_bin_side = 2;
+  double most_elements_per_output_to_stage = 40;
+  double least_outputs_to_stage_planes = 200e3;
+  double least_outputs_to_stage_pixels = 4e6;
 
   // Density is the number of outputs for one element of the map.
   double least_channels_for_quads = 64;                // Halved 1 at 1.04, doubled 8 at 1.02.

@@ -21,11 +21,15 @@ struct BoxAxis {
   int samples;  // Per bin.
 };
 
-// Any real, NaN included, as an integer within [low, high].
+// Any real, NaN included, as an integer within [low, high], which are not negative.
 template <class Real>
 MP_FN int held(Real value, int low, int high) {
+#ifdef __CUDA_ARCH__  // Its conversions saturate, and make nothing positive of NaN.
+  return clamped(sizeof(Real) == 4 ? __float2int_rz(value) : __double2int_rz(value), low, high);
+#else
   if (value >= static_cast<Real>(high)) return high;
   return value > static_cast<Real>(low) ? static_cast<int>(value) : low;
+#endif
 }
 
 enum { kMostSamples = 1 << 30, kMostFixedSamples = 256 };
