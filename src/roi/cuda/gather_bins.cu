@@ -400,7 +400,9 @@ Tiling cut_tiles(const Problem& problem) {
       ceil_div<Long>(clamped<Long>(height * width * slab_groups / turns, 1, kMostThreads), cuda::kWarp) * cuda::kWarp;
   const auto real = wide_bytes(problem.dtype);
   tiling.list_room = static_cast<int>(list_room(p, height, width, lesser<Long>(8 * threads, 4096 / real)));
-  const Long most_pixels = lanes == 1 ? 0 : 4 * height * width + 16;
+  // A pyramid gives most boxes more pixels than few bins would share. The room is then better left to the cache.
+  const bool may_copy = lanes > 1 && (p.levels == 1 || problem.bins() > 64);
+  const Long most_pixels = may_copy ? 4 * height * width + 16 : 0;
   tiling.patch_room = static_cast<int>(
       lesser((most_pixels + 1) * ceil_div<Long>(tiling.slab_channels, kQuad) * (most_pixels > 0), threads * 30 / real));
   tiling.most_pixels = static_cast<int>(lesser<Long>(most_pixels, tiling.patch_room - 1));
