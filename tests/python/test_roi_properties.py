@@ -31,6 +31,7 @@ ON_CUDA = {
     "atomic_fixed_point": EVERY_METHOD,
     "gather_channels": UPRIGHT[:2],
     "gather_staged_maps": UPRIGHT[2:],
+    "gather_samples": ("roi_align", "ps_roi_align"),
     "gather_bin_maps": UPRIGHT[2:],
     "gather_quads": ("roi_align",),
     "gather_pixels": ("roi_align",),

@@ -48,11 +48,15 @@ struct Tensors {
   int* winners;
 };
 
+// For kernels in which a team shares each box.
+inline bool teams_repay_reading_ahead(const Problem& problem) {
+  return problem.outputs() > 1 << 23 || problem.params.boxes > 1 << 15;
+}
+
 // Asks for the call's workspace, of which `carve` takes the kernel's own part.
 template <class T, class Carve>
-Tensors<T> prepare_forward(const Context& context, const Problem& problem, Carve&& carve) {
+Tensors<T> prepare_forward(const Context& context, const Problem& problem, bool reads_ahead, Carve&& carve) {
   const Params& p = problem.params;
-  const bool reads_ahead = problem.outputs() > 1 << 23 || p.boxes > 1 << 15;
   Box<Wide<T>>* boxes = nullptr;
   carve_workspace(context, [&](Carver& carver) {
     boxes = carver.take<Box<Wide<T>>>(reads_ahead ? p.boxes : 0);

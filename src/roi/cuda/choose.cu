@@ -9,6 +9,18 @@ double density(const Problem& problem) {
   return static_cast<double>(problem.outputs()) / static_cast<double>(problem.map_elements(0));
 }
 
+// A team's lists take two barriers, and serve only channels that read the same pixels. Interleaved ones are poor loads
+// for threads that run along the bins, unless each bin has its own.
+bool has_little_to_share(const Problem& problem) {
+  const Params& p = problem.params;
+  const bool is_interleaved = p.maps[0].c < p.maps[0].x;
+  const Long taps = 2 * p.sampling_ratio * problem.outputs();  // Along one axis.
+  if (problem.map_channels() == 1) return true;
+  if (p.method == kPsAlign ? is_interleaved : p.channels == 2) return taps <= tuning.most_unshared_taps_without_lists;
+  return taps <=
+         tuning.most_taps_without_lists / (is_interleaved && p.channels > tuning.few_interleaved_channels ? 2 : 1);
+}
+
 // The wider the bins, the more a strided load wastes, and the sooner a copy of the maps to channels-last is repaid.
 bool repays_vectors(const Problem& problem) {
   const Params& p = problem.params;
@@ -78,6 +90,7 @@ bool suits_atomics(const Problem& problem) {
 }
 
 constexpr Rule<Problem> kForward[] = {
+    {kGatherSamples, has_little_to_share, "bins have few samples, and outputs or channels are too few to repay lists"},
     {kGatherChannels, repays_vectors, "channels are adjacent, or boxes repay a copy that makes them so"},
     {kGatherStagedMaps, boxes_cover_the_map, "position-sensitive reads, which are scattered, stay in shared memory"},
     {kGatherBins, always, "maps are read where they lie"},

@@ -422,7 +422,8 @@ void run(const Context& context, const Problem& problem) {
     const auto kernel = p.method == kPool
                             ? (has_one_lane(problem) ? gather_bins<T, true, true> : gather_bins<T, true, false>)
                             : (has_one_lane(problem) ? gather_bins<T, false, true> : gather_bins<T, false, false>);
-    cuda::launch(context, kernel, tiling.teams.grid(), p, prepare_forward<T>(context, problem, [](Carver&) {}), tiling);
+    cuda::launch(context, kernel, tiling.teams.grid(), p,
+                 prepare_forward<T>(context, problem, teams_repay_reading_ahead(problem), [](Carver&) {}), tiling);
   });
 }
 

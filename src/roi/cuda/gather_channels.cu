@@ -1,7 +1,7 @@
 // roi_align and roi_pool, forward, with 16-byte loads along the channels, from a copy of the maps if need be.
 // Owner:      a block owns a slab of one box's channels; a thread owns a run of bins down a column, for a vector
 //             of them.
-// Repeatable: a thread adds a bin's pixels row by row, however long its run.
+// Repeatable: the shape and a box's own size fix the order in which a thread adds a bin's pixels.
 // Cost:       weights separate into rows and columns, so a box's geometry is two short lists. Loads run along the
 //             channels and the output runs along the bins, so the block turns its results in shared memory.
 #include "roi/cuda/box_source.cuh"
@@ -216,7 +216,7 @@ void launch(const Context& context, const Problem& problem) {
   const bool copies = !maps_are_vectors(problem);
   const Long padded = padded_channels<T>(p.channels);
   T* packed[kMostLevels] = {};
-  Tensors<T> tensors = prepare_forward<T>(context, problem, [&](Carver& carver) {
+  Tensors<T> tensors = prepare_forward<T>(context, problem, teams_repay_reading_ahead(problem), [&](Carver& carver) {
     for (int level = 0; copies && level < p.levels; ++level)
       packed[level] = carver.take<T>(p.images * problem.pixels(level) * padded);
   });

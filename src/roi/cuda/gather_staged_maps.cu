@@ -5,9 +5,8 @@
 // Cost:       the map is read once, whatever the boxes.
 #include <cuda_pipeline_primitives.h>
 
+#include "roi/cuda/few_samples.cuh"
 #include "roi/cuda/grouping.cuh"
-#include "roi/tap_lists.h"
-#include "runtime/cuda/pack.cuh"
 
 namespace millpond::roi {
 namespace {
@@ -38,11 +37,6 @@ __device__ void copy_elements(const T* first, T* copy, int begin, int count, Off
     }
   }
 }
-
-// A Map, as far as a bin of the copy needs it.
-struct NearMap {
-  int c, y, x, height, width;
-};
 
 // The copy keeps the map's order: planar, or with the slab's channels side by side.
 template <class T>
@@ -92,35 +86,6 @@ __device__ Visit<Real> visit_of(const Groups<Real>& groups, unsigned number) {
   return {number, box.image >= 0, box.y, box.x};
 }
 
-// The mean of sum_samples for a constant ratio, a row at a time and without branches. A pixel of weight 0 is not added.
-template <class T, int kSamples>
-__device__ Wide<T> mean_of_few(const T* plane, NearMap map, const Visit<Wide<T>>& box, int row, int column) {
-  using Real = Wide<T>;
-  WeightedTap<Real> down[2 * kSamples], across[2 * kSamples];
-  const auto list = [](BoxAxis<Real> axis, int bin, int size, int stride, WeightedTap<Real>* taps) {
-#pragma unroll
-    for (int sample = 0; sample < kSamples; ++sample) {
-      const Tap<Real> tap = tap_at(sample_position<Real>({axis.start, axis.bin, kSamples}, bin, sample), size);
-      taps[2 * sample] = {tap.low * stride, tap.weights[0]};
-      taps[2 * sample + 1] = {min(tap.low + 1, size - 1) * stride, tap.weights[1]};
-    }
-  };
-  list(box.y, row, map.height, map.y, down);
-  list(box.x, column, map.width, map.x, across);
-  Real sum = 0;
-#pragma unroll
-  for (const auto y : down) {
-    Real line = 0;
-#pragma unroll
-    for (const auto x : across) {
-      const Real value = widen(plane[y.offset + x.offset]);
-      line = x.weight != 0 ? fma(x.weight, value, line) : line;
-    }
-    sum = y.weight != 0 ? fma(y.weight, line, sum) : sum;
-  }
-  return sum / (kSamples * kSamples);
-}
-
 // The mean of scan_pixels. A warp's bins are a few pixels wide and all differ, so its loops are best kept short.
 template <class T>
 __device__ Wide<T> mean_of_pixels(const T* plane, NearMap map, const Visit<Wide<T>>& box, int row, int column) {
@@ -147,7 +112,7 @@ __device__ Wide<T> mean_of_bin(const T* plane, NearMap map, const Visit<Wide<T>>
   if constexpr (kMethod == kPsPool) {
     return mean_of_pixels(plane, map, visit, row, column);
   } else if constexpr (kSamples > 0) {
-    return mean_of_few<T, kSamples>(plane, map, visit, row, column);
+    return mean_of_few<kSamples>(map, visit.y, visit.x, row, column, [&](int offset) { return plane[offset]; });
   } else {
     Box<Wide<T>> box{};
     box.y = visit.y;

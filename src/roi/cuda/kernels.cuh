@@ -8,7 +8,7 @@
 
 namespace millpond::roi {
 
-extern const Kernel<Problem> kGatherChannels, kGatherBins, kGatherStagedMaps;
+extern const Kernel<Problem> kGatherChannels, kGatherBins, kGatherStagedMaps, kGatherSamples;
 extern const Kernel<Problem> kGatherQuads, kGatherPixels, kGatherBinMaps, kPushBands, kAtomicFixedPoint;
 extern const Kernel<Problem> kPortable;
 

@@ -5,6 +5,11 @@
 namespace millpond::roi {
 
 struct Tuning {
+  // Below these a thread for each output takes 0.6 to 0.9 of the time on average, and above them over 1.
+  double most_taps_without_lists = 2e6;
+  double most_unshared_taps_without_lists = 6e6;
+  double few_interleaved_channels = 16;
+
   // These are the best for 600 random problems.
   double least_channels_to_copy_maps = 8;
   double least_channels_to_copy_pooled_maps = 4;
