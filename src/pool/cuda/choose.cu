@@ -22,12 +22,6 @@ bool is_planar(const Problem& problem) {
 
 bool suits_lines(const Problem& problem) { return overlap(problem) >= tuning.least_overlap_to_slide_lines; }
 
-// A tile reads a tall window's height again, which is more than a pass for each axis costs.
-bool suits_tiles(const Problem& problem) {
-  const bool is_tall = problem.params.y.taps >= tuning.least_window_rows_to_slide_axes && kSlideAxes.applies(problem);
-  return !is_tall && overlap(problem) >= tuning.least_overlap_to_slide_tiles;
-}
-
 // One planar axis is one pass, with no tensor between two, and so is repaid sooner.
 bool suits_one_axis(const Problem& problem) {
   const Params& p = problem.params;
@@ -39,8 +33,17 @@ bool suits_one_axis(const Problem& problem) {
 // Going forward, small windows overlap widely only where they enlarge the input, and then there is nothing to share.
 bool suits_axes(const Problem& problem) {
   if (suits_one_axis(problem)) return true;
+  const Long taps = kernel_volume(problem);
+  if (lesser(overlap(problem), taps) >= tuning.least_overlap_and_taps_to_slide_axes) return true;
   return overlap(problem) >= tuning.least_overlap_to_slide_axes &&
-         (problem.writes_input_side() || kernel_volume(problem) >= tuning.least_taps_to_slide_axes);
+         (problem.writes_input_side() || taps >= tuning.least_taps_to_slide_axes);
+}
+
+// A tile reads a tall window's height again, which is more than a pass for each axis costs.
+bool suits_tiles(const Problem& problem) {
+  const bool is_tall = problem.params.y.taps >= tuning.least_window_rows_to_slide_axes && suits_axes(problem) &&
+                       kSlideAxes.applies(problem);
+  return !is_tall && overlap(problem) >= tuning.least_overlap_to_slide_tiles;
 }
 
 // A thread to a window either leaves the GPU idle, or has neighbouring threads read far apart.
