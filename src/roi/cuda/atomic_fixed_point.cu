@@ -8,8 +8,6 @@
 
 #include "roi/cuda/kernels.cuh"
 #include "roi/cuda/weights.cuh"
-#include "roi/launches.h"
-#include "runtime/cuda/launcher.cuh"
 
 namespace millpond::roi {
 namespace {
@@ -247,8 +245,7 @@ void launch(const Context& context, const Problem& problem) {
     table.sizes_by_block = carver.take<unsigned>(cuda::kMostPhasedBlocks);
     table.boxes = boxes = carver.take<Box<Wide<T>>>(p.boxes);
   });
-  cuda::Launcher launcher(context);
-  read_boxes<T>(launcher, problem, boxes);
+  read_boxes(context, problem, boxes);
   cuda::launch_phases<atomic_fixed_point<T>>(
       context, ceil_div(greater(table.outputs, table.cells), cuda::kPhasedThreads), p, table);
 }

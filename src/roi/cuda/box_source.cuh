@@ -2,7 +2,7 @@
 #pragma once
 
 #include "roi/cuda/kernels.cuh"
-#include "roi/launches.h"
+#include "roi/portable/forward.h"
 #include "runtime/cuda/launcher.cuh"
 #include "runtime/cuda/teams.cuh"
 
@@ -62,8 +62,7 @@ Tensors<T> prepare_forward(const Context& context, const Problem& problem, bool 
     boxes = carver.take<Box<Wide<T>>>(reads_ahead ? p.boxes : 0);
     carve(carver);
   });
-  cuda::Launcher launcher(context);
-  if (reads_ahead) read_boxes<T>(launcher, problem, boxes);
+  if (reads_ahead) read_boxes(context, problem, boxes);
   Tensors<T> tensors{{}, {context, problem, boxes}, typed<T>(problem.pooled), problem.winners};
   for (int level = 0; level < p.levels; ++level) tensors.maps[level] = typed<T>(problem.maps[level]);
   return tensors;

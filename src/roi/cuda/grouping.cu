@@ -150,7 +150,7 @@ Groups<Wide<T>> make_groups(const Context& context, const Problem& problem, Grou
 
   cuda::Launcher launcher(context);
   if (sorts) {
-    read_boxes<T>(launcher, problem, groups.boxes);
+    read_boxes(context, problem, groups.boxes);
     sort_boxes(launcher, p, groups, sort, starts);
   } else if (keys > 0) {
     with_row_type<T>(problem, [&](auto row) {

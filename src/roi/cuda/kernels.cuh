@@ -12,6 +12,9 @@ extern const Kernel<Problem> kGatherChannels, kGatherBins, kGatherStagedMaps, kG
 extern const Kernel<Problem> kGatherQuads, kGatherPixels, kGatherBinMaps, kPushBands, kAtomicFixedPoint;
 extern const Kernel<Problem> kPortable;
 
+// portable.cu. Fills a Box of the wide type for each row.
+void read_boxes(const Context& context, const Problem& problem, void* boxes);
+
 // gather_channels.cu
 bool map_is_vectors(const Problem& problem, int level);
 bool maps_are_vectors(const Problem& problem);
