@@ -322,15 +322,17 @@ def test_pyramid_sends_each_box_to_its_level(target, layout, dtype):
         assert_close(actual, pullback(array(grad)[levels == level]), scale=8)
 
 
-@pytest.mark.parametrize("method", UPRIGHT)
-def test_a_bad_box_gives_nan_and_harms_no_other(target, method):
+@pytest.mark.parametrize(
+    ("method", "sampling"), [*((method, ()) for method in UPRIGHT), ("roi_align", (1,)), ("ps_roi_align", (2,))]
+)
+def test_a_bad_box_gives_nan_and_harms_no_other(target, method, sampling):
     x = torch.randn(1, 32, 9, 9, device=target.device, requires_grad=True)
     boxes = x.new_tensor(
         [[0, 1, 1, math.nan, 5], [0, 1, 2, 5, 6], [0, -math.inf, 1, 4, 5], [0, -1e30, -1e30, 1e30, 1e30]]
     )
-    y = getattr(millpond, method)(x, boxes, 2)
+    y = getattr(millpond, method)(x, boxes, 2, 1, *sampling)
     assert y[[0, 2]].isnan().all() and y[3].isfinite().all()
-    values, pullback = oracle.pool_boxes(method, array(x), array(boxes[1:2]), (2, 2), 1)
+    values, pullback = oracle.pool_boxes(method, array(x), array(boxes[1:2]), (2, 2), 1, *sampling)
     assert_close(y[1:2], values)
     grad = torch.ones_like(y) * x.new_tensor([math.nan, 1, math.nan, 0]).view(-1, 1, 1, 1)
     assert_close(torch.autograd.grad(y, x, grad)[0], pullback(np.ones_like(values)))
@@ -343,6 +345,15 @@ def test_an_infinite_gradient_reaches_only_its_own_pixels(target):
     grad[0, 0, 1, 1] = math.inf
     (actual,) = torch.autograd.grad(y, x, grad)
     assert (~actual.isfinite()).nonzero().tolist() == [[0, 0, row, column] for row in (1, 2) for column in (1, 2)]
+
+
+def test_a_thread_for_each_of_a_million_outputs_matches_the_oracle(cuda):
+    """So many have their boxes read by a launch before."""
+    rng = np.random.default_rng(0)
+    x, boxes = torch.randn(2, 1, 22, 31, device=cuda), draw_boxes(rng, 30, 2, [22, 31])
+    with reaching("gather_samples", cuda, "roi", "forward"):
+        y = millpond.roi_align(x, x.new_tensor(boxes).repeat(700, 1), (8, 7), 1, 1)
+    assert_close(y, np.tile(oracle.pool_boxes("roi_align", array(x), boxes, (8, 7), 1, 1)[0], (700, 1, 1, 1)), scale=4)
 
 
 def test_a_box_longer_than_its_tap_list(device):
