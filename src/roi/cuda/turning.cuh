@@ -6,14 +6,6 @@
 
 namespace millpond::roi {
 
-// The barrier between the last `put` and `copy_out`.
-__device__ inline void finish_turning() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.proxy.async.shared::cta;" : : : "memory");
-#endif
-  __syncthreads();
-}
-
 // A group is the V x bins results of a vector of channels, which are contiguous in the output. In shared memory it
 // starts as far into a vector as it does there, and an odd pitch spreads the groups over the banks.
 template <class Element, int V>
@@ -40,46 +32,27 @@ struct Turning {
     for (int v = 0; v < V; ++v) to[v * bins] = values[v];
   }
 
-  // Whole vectors leave by the copy engine where there is one, and a group's ragged ends an element at a time.
+  // In vectors, but for each group's ragged ends. Bulk copies would save 2%, but compute-sanitizer does not see them
+  // write, and would report every later read.
   __device__ void copy_out(Element* output, int channels, const cuda::Divider& by_bins) const {
     const int head = (kPerStore - shift(output)) % kPerStore;
-    const int groups = ceil_div(channels, V);
-    const auto whole_vectors = [&](int count) {
-      return Range<int>{min(head, count), count - max(count - head, 0) % kPerStore};
-    };
     const auto count_of = [&](int group) { return min(V, channels - group * V) * bins; };
-    for (int at = threadIdx.x; at < groups * kPerStore; at += blockDim.x) {
-      const int group = at / kPerStore;
-      const int nth = at % kPerStore;
-      const Element* from = first + group * pitch(bins);
-      Element* to = output + group * V * bins;
-      const Range<int> whole = whole_vectors(count_of(group));
-      if (nth < whole.begin) to[nth] = from[nth];
-      if (whole.end + nth < count_of(group)) to[whole.end + nth] = from[whole.end + nth];
-    }
-#if __CUDA_ARCH__ >= 900
-    if constexpr (kPerStore * sizeof(Element) == cuda::kVectorBytes) {
-      for (int group = threadIdx.x; group < groups; group += blockDim.x) {
-        const auto [begin, end] = whole_vectors(count_of(group));
-        if (begin == end) continue;
-        asm volatile(
-            "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-            "cp.async.bulk.commit_group;"
-            "cp.async.bulk.wait_group.read 0;"
-            :
-            : "l"(output + group * V * bins + begin),
-              "r"(static_cast<unsigned>(__cvta_generic_to_shared(first + group * pitch(bins) + begin))),
-              "r"(static_cast<int>((end - begin) * sizeof(Element)))
-            : "memory");
-      }
-      return;
-    }
-#endif
     for (int at = threadIdx.x * kPerStore; at < channels * bins; at += blockDim.x * kPerStore) {
       const int group = by_bins.quotient(at / V);
       const int within = at - group * V * bins + head;
       if (within + kPerStore <= count_of(group))
         cuda::store_pack(output + at + head, cuda::load_pack<kPerStore>(first + group * pitch(bins) + within));
+    }
+    if (head == 0 && channels * bins % kPerStore == 0) return;
+    for (int at = threadIdx.x; at < ceil_div(channels, V) * kPerStore; at += blockDim.x) {
+      const int group = at / kPerStore;
+      const int nth = at % kPerStore;
+      const int count = count_of(group);
+      const int tail = count - max(count - head, 0) % kPerStore;
+      const Element* from = first + group * pitch(bins);
+      Element* to = output + group * V * bins;
+      if (nth < min(head, count)) to[nth] = from[nth];
+      if (tail + nth < count) to[tail + nth] = from[tail + nth];
     }
   }
 };
