@@ -128,17 +128,6 @@ struct PairedMaxima {
   }
 };
 
-// For a bin that shares too little with its neighbours.
-template <class Best, int kInFlight, class Load>
-__device__ auto largest_in_bin(Range<int> rows, Range<int> columns, int width, Load load) {
-  const bool is_empty = rows.begin >= rows.end || columns.begin >= columns.end;
-  Best best(is_empty);
-  scan_bin<kInFlight>(rows, columns, load, [&](int y, int x, const auto& pixel) {
-    best.offer(Best(pixel), (y - rows.begin) * Best::row_step(width) + x - columns.begin);
-  });
-  return best.winners(is_empty ? -1 : rows.begin * width + columns.begin, width);
-}
-
 // Of `count` pixels, at least one, that `load(x)` reads.
 template <class Best, int kInFlight, class Load>
 __device__ Best largest_in_row(int count, Load load) {

@@ -363,13 +363,12 @@ bool may_have_large_bins(const Params& p) {
   return p.maps[0].height >= 24 * p.bins_y && p.maps[0].width >= 24 * p.bins_x;
 }
 
-// Where bins may be large, few outputs are better spread over many threads, each with many loads in flight, and a
-// quad's idle lanes would load much for nothing. The channels of a position-sensitive bin lie far apart anyway.
+// Few outputs whose bins may be large are better spread over many threads, each with many loads in flight. The
+// channels of a position-sensitive bin lie far apart anyway.
 bool has_one_lane(const Problem& problem) {
   const Params& p = problem.params;
-  const bool idles_quads = ceil_div<Long>(p.channels, kQuad) * kQuad * 2 > 3 * p.channels;
   return p.channels == 1 || is_position_sensitive(p.method) ||
-         (may_have_large_bins(p) && (idles_quads || problem.outputs() <= 4 * cuda::kBusyThreads));
+         (may_have_large_bins(p) && problem.outputs() <= 4 * cuda::kBusyThreads);
 }
 
 // How many items a thread takes. A team's box and lists cost as much as a few, so all teams should run at once if they

@@ -7,7 +7,6 @@
 #include "roi/cuda/box_source.cuh"
 #include "roi/cuda/columns.cuh"
 #include "roi/cuda/repack.cuh"
-#include "roi/cuda/tuning.h"
 #include "roi/cuda/turning.cuh"
 #include "runtime/cuda/prefetch.cuh"
 
@@ -19,14 +18,14 @@ constexpr int kMostThreads = 224;
 constexpr int kLoadsInFlight = 4;
 // Eight neighbouring threads read one 128-byte line.
 constexpr int kVectorsPerLine = 8;
-// The pixels across a usual bin that is small enough for runs.
+// The tallest bins, in pixels, that share enough of their rows to repay a run. Such a mean has three taps across.
+constexpr float kTallestMeanInRuns = 1.5f, kTallestMaximumInRuns = 6;
 constexpr int kTapsInRuns = 3;
 
 struct Slabs {
   cuda::Divider count, lines, per_line, bins, bins_x;
-  int groups;     // Of lanes, in one slab.
-  int run, runs;  // The bins of a run, and the runs of a column.
-  float tallest_in_runs;
+  int groups;      // Of lanes, in one slab.
+  int run, runs;   // The bins of a run, and the runs of a column.
   int list_taps;   // Room for each axis.
   int turn_bytes;  // Of shared memory, before the lists.
 };
@@ -114,20 +113,18 @@ __global__ void __launch_bounds__(kMostThreads, 4)
   char* shared = cuda::dynamic_shared<char>();
   const Turning<T, V> values(shared, tensors.output + first_output, bins);
   const Turning<int, V> winners(shared + values.bytes(slabs.groups, bins), tensors.winners + first_output, bins);
-  const bool has_runs = slabs.run > 1 && box.y.bin <= slabs.tallest_in_runs;
+  const bool has_runs = slabs.run > 1 && box.y.bin <= (kTakesMax ? kTallestMaximumInRuns : kTallestMeanInRuns);
   if constexpr (kTakesMax) {
     using Best = std::conditional_t<sizeof(T) == 2, PairedMaxima<T, V>, Maxima<T, V>>;
     const int2 step = {static_cast<int>(map.x), static_cast<int>(map.y)};
     for_each_run(p, slabs, slab, channels, has_runs, [&](int group, int column, Range<int> run, auto load) {
-      const auto load_at = [&](int y, int x) { return load(y * step.y + x * step.x); };
-      const auto put = [&](int row, const Winners<T, V>& best) {
-        values.put(group, row * p.bins_x + column, best.values);
-        if (kTracks) winners.put(group, row * p.bins_x + column, best.pixels);
-      };
-      if (has_runs)
-        return maximize_down_column<Best, kTapsInRuns>(rows.spans, run, columns.spans[column], map.width, load_at, put);
-      put(run.begin,
-          largest_in_bin<Best, kLoadsInFlight>(rows.spans[run.begin], columns.spans[column], map.width, load_at));
+      maximize_down_column<Best, kLoadsInFlight>(
+          rows.spans, run, columns.spans[column], map.width,
+          [&](int y, int x) { return load(y * step.y + x * step.x); },
+          [&](int row, const Winners<T, V>& best) {
+            values.put(group, row * p.bins_x + column, best.values);
+            if (kTracks) winners.put(group, row * p.bins_x + column, best.pixels);
+          });
     });
   } else if (has_runs) {
     for_each_run(p, slabs, slab, channels, true, [&](int group, int column, Range<int> run, auto load) {
@@ -175,9 +172,7 @@ int turn_bytes(const Problem& problem, Long groups) {
 Long run_length(const Problem& problem, Long groups) {
   const Params& p = problem.params;
   if (groups * p.boxes * problem.bins() < 4 * usual_bin_side(p) * cuda::kBusyThreads) return 1;
-  return evenly(p.bins_y, p.method != kPool    ? tuning.longest_run_of_means
-                          : p.has_winners != 0 ? tuning.longest_run_of_winners
-                                               : tuning.longest_run_of_maxima);
+  return evenly(p.bins_y, p.method == kPool ? 7 : 14);
 }
 
 template <class T>
@@ -195,18 +190,16 @@ void launch_pooling(const Context& context, const Problem& problem, const Params
   const Long lines = evenly(ceil_div(all_groups, per_line), lesser(wanted, room) / per_line);
   const Long groups = lines * per_line;
   const Long run = run_length(problem, all_groups);
-  const Slabs slabs{
-      cuda::Divider(ceil_div(all_groups, groups)),
-      cuda::Divider(lines),
-      cuda::Divider(per_line),
-      cuda::Divider(bins),
-      cuda::Divider(p.bins_x),
-      static_cast<int>(groups),
-      static_cast<int>(run),
-      static_cast<int>(ceil_div<Long>(p.bins_y, run)),
-      static_cast<float>(p.method == kPool ? tuning.tallest_maximum_in_runs : tuning.tallest_mean_in_runs),
-      list_room(p),
-      turn_bytes<T>(problem, groups)};
+  const Slabs slabs{cuda::Divider(ceil_div(all_groups, groups)),
+                    cuda::Divider(lines),
+                    cuda::Divider(per_line),
+                    cuda::Divider(bins),
+                    cuda::Divider(p.bins_x),
+                    static_cast<int>(groups),
+                    static_cast<int>(run),
+                    static_cast<int>(ceil_div<Long>(p.bins_y, run)),
+                    list_room(p),
+                    turn_bytes<T>(problem, groups)};
   const Long threads = ceil_div<Long>(evenly(groups * p.bins_x * slabs.runs, kMostThreads), cuda::kWarp) * cuda::kWarp;
   const auto kernel = p.method != kPool    ? gather_channels<T, false, false>
                       : p.has_winners != 0 ? gather_channels<T, true, true>

@@ -32,27 +32,29 @@ struct Turning {
     for (int v = 0; v < V; ++v) to[v * bins] = values[v];
   }
 
-  // In vectors, but for each group's ragged ends. Bulk copies would save 2%, but compute-sanitizer does not see them
-  // write, and would report every later read.
+  // In vectors, but for each group's ragged ends. Bulk copies would save 2%, but compute-sanitizer then reports the
+  // output as unwritten.
   __device__ void copy_out(Element* output, int channels, const cuda::Divider& by_bins) const {
     const int head = (kPerStore - shift(output)) % kPerStore;
+    const int groups = ceil_div(channels, V);
+    const auto whole_vectors = [&](int count) {
+      return Range<int>{min(head, count), count - max(count - head, 0) % kPerStore};
+    };
     const auto count_of = [&](int group) { return min(V, channels - group * V) * bins; };
+    for (int at = threadIdx.x; at < groups * kPerStore; at += blockDim.x) {
+      const int group = at / kPerStore;
+      const int nth = at % kPerStore;
+      const Element* from = first + group * pitch(bins);
+      Element* to = output + group * V * bins;
+      const Range<int> whole = whole_vectors(count_of(group));
+      if (nth < whole.begin) to[nth] = from[nth];
+      if (whole.end + nth < count_of(group)) to[whole.end + nth] = from[whole.end + nth];
+    }
     for (int at = threadIdx.x * kPerStore; at < channels * bins; at += blockDim.x * kPerStore) {
       const int group = by_bins.quotient(at / V);
       const int within = at - group * V * bins + head;
       if (within + kPerStore <= count_of(group))
         cuda::store_pack(output + at + head, cuda::load_pack<kPerStore>(first + group * pitch(bins) + within));
-    }
-    if (head == 0 && channels * bins % kPerStore == 0) return;
-    for (int at = threadIdx.x; at < ceil_div(channels, V) * kPerStore; at += blockDim.x) {
-      const int group = at / kPerStore;
-      const int nth = at % kPerStore;
-      const int count = count_of(group);
-      const int tail = count - max(count - head, 0) % kPerStore;
-      const Element* from = first + group * pitch(bins);
-      Element* to = output + group * V * bins;
-      if (nth < min(head, count)) to[nth] = from[nth];
-      if (tail + nth < count) to[tail + nth] = from[tail + nth];
     }
   }
 };
