@@ -11,7 +11,7 @@ struct Tuning {
   double least_window_rows_to_slide_axes = 24;  // Halved none, doubled none.
   double least_overlap_to_slide_axes = 16;      // Halved 8 at 1.08, doubled 8 at 1.05.
   double least_taps_to_slide_axes = 96;         // Halved 2 at 1.89.
-  // From there to 96 taps, sliding takes 0.8 of the time of gathering on average, and at worst 1.4.
+  // From there to 96 taps, sliding takes 0.8 of the time of gathering on average on an H200, and at worst 1.5.
   double least_overlap_and_taps_to_slide_axes = 64;
   // At 31 to 90 taps and strides of 2 and 4, sliding takes 0.3 to 0.9 of the time of gathering; at 16 they are level.
   double least_taps_to_slide_one_axis = 24;

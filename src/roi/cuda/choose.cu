@@ -28,9 +28,10 @@ bool repays_vectors(const Problem& problem) {
   double bytes = tuning.launch_bytes;
   for (int level = 0; level < p.levels; ++level) bytes += problem.map_elements(level) * size_of(problem.dtype);
   const double repaid = tuning.copied_bytes_per_output_and_bin_side * usual_bin_side(p) * problem.outputs();
-  // roi_pool reads every pixel of a bin.
-  if (p.method == kPool)
-    return p.channels >= tuning.least_channels_to_copy_pooled_maps && bytes < repaid * usual_bin_side(p);
+  if (p.method == kPool) {  // It reads every pixel of a bin, but a few small boxes must not pay for a large map.
+    return p.channels >= tuning.least_channels_to_copy_pooled_maps &&
+           bytes < repaid * lesser(usual_bin_side(p), tuning.most_bin_rows_to_repay_a_copy);
+  }
   return p.channels >= tuning.least_channels_to_copy_maps && problem.bins() <= tuning.most_bins_to_copy_maps &&
          bytes < repaid;
 }

@@ -5,17 +5,18 @@
 namespace millpond::roi {
 
 struct Tuning {
-  // Below these a thread for each output takes 0.6 to 0.9 of the time on average, and above them over 1.
+  // Below these a thread for each output takes 0.6 to 0.9 of the time on average, on an H200.
   double most_taps_without_lists = 2e6;
   double most_unshared_taps_without_lists = 6e6;
   double few_interleaved_channels = 16;
 
-  // These are the best for 600 random problems.
+  // These are near the best for 600 random problems on an H200.
   double least_channels_to_copy_maps = 8;
   double least_channels_to_copy_pooled_maps = 4;
   double most_bins_to_copy_maps = 400;
   double launch_bytes = 4 << 20;  // A copy's launch takes as long as its moving of this many bytes.
   double copied_bytes_per_output_and_bin_side = 2;
+  double most_bin_rows_to_repay_a_copy = 2.5;
   double most_elements_per_output_to_stage = 40;
   double least_outputs_to_stage_planes = 200e3;
   double least_outputs_to_stage_pixels = 4e6;
