@@ -71,9 +71,13 @@ def chart(rows: Sequence[Row], title: str, path: str) -> None:
     axes = figure.subplots()
     for family in dict.fromkeys(family for family, _ in gains):
         own = {name: statistics.geometric_mean(values) for (each, name), values in gains.items() if each == family}
-        axes.bar_label(axes.bar(list(own), list(own.values()), label=family), fmt="%.1f", fontsize=7)
+        axes.bar_label(
+            axes.bar(list(own), list(own.values()), label=family),
+            fmt=lambda gain: f"{gain:.{int(gain < 10)}f}",
+            fontsize=7,
+        )
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(title=title, ylabel="forward + backward, times faster")
+    axes.set(title=title, ylabel="training, times faster", yscale="log")
     axes.tick_params("x", labelrotation=90, labelsize=8)
-    axes.legend()
+    axes.legend(loc="upper left", ncols=5)
     figure.savefig(path)
