@@ -42,7 +42,7 @@ gradient computed by the forward kernel, and `_dilated` with taps that lie apart
 | --- | --- |
 | Tile, brick, band | What one owner holds of an image: a rectangle, a box across channels or depth, or whole rows |
 | Slab | A few channels, or one of a stack of planes or images that all have the same windows |
-| Run, strip | Elements of a window that are adjacent in memory, or bins down a column of a box; a few taps of a window's row |
+| Run, strip | Elements of a window that are adjacent in memory, or a column's bins; a few taps of a window's row |
 | Quad | 2 x 2 pixels |
 | Entry, slot | One value of a scatter's index, with its row of `src`; the row of the output that it names |
 | Member, target | One element of `src`; the element of the output that it goes to |
