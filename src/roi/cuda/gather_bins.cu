@@ -402,10 +402,12 @@ Tiling cut_tiles(const Problem& problem) {
   tiling.list_room = static_cast<int>(list_room(p, height, width, lesser<Long>(8 * threads, 4096 / real)));
   // A pyramid gives most boxes more pixels than few bins would share. The room is then better left to the cache.
   const bool may_copy = lanes > 1 && (p.levels == 1 || problem.bins() > 64);
-  const Long most_pixels = may_copy ? 4 * height * width + 16 : 0;
-  tiling.patch_room = static_cast<int>(
-      lesser((most_pixels + 1) * ceil_div<Long>(tiling.slab_channels, kQuad) * (most_pixels > 0), threads * 30 / real));
-  tiling.most_pixels = static_cast<int>(lesser<Long>(most_pixels, tiling.patch_room - 1));
+  if (may_copy) {
+    const Long most_pixels = 4 * height * width + 16;
+    tiling.patch_room =
+        static_cast<int>(lesser((most_pixels + 1) * ceil_div<Long>(tiling.slab_channels, kQuad), threads * 30 / real));
+    tiling.most_pixels = static_cast<int>(lesser<Long>(most_pixels, tiling.patch_room - 1));
+  }
   tiling.teams = cuda::Teams(count, threads,
                              sizeof(Survey<double>) + (tiling.patch_room + tiling.list_room) * 4 * real +
                                  (height + width) * sizeof(Range<int>));

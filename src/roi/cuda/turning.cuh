@@ -37,18 +37,16 @@ struct Turning {
   __device__ void copy_out(Element* output, int channels, const cuda::Divider& by_bins) const {
     const int head = (kPerStore - shift(output)) % kPerStore;
     const int groups = ceil_div(channels, V);
-    const auto whole_vectors = [&](int count) {
-      return Range<int>{min(head, count), count - max(count - head, 0) % kPerStore};
-    };
     const auto count_of = [&](int group) { return min(V, channels - group * V) * bins; };
     for (int at = threadIdx.x; at < groups * kPerStore; at += blockDim.x) {
       const int group = at / kPerStore;
       const int nth = at % kPerStore;
       const Element* from = first + group * pitch(bins);
       Element* to = output + group * V * bins;
-      const Range<int> whole = whole_vectors(count_of(group));
+      const int count = count_of(group);
+      const Range<int> whole = {min(head, count), count - max(count - head, 0) % kPerStore};
       if (nth < whole.begin) to[nth] = from[nth];
-      if (whole.end + nth < count_of(group)) to[whole.end + nth] = from[whole.end + nth];
+      if (whole.end + nth < count) to[whole.end + nth] = from[whole.end + nth];
     }
     for (int at = threadIdx.x * kPerStore; at < channels * bins; at += blockDim.x * kPerStore) {
       const int group = by_bins.quotient(at / V);
