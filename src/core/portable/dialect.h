@@ -96,6 +96,11 @@ template <class T>
 MP_FN constexpr T ceil_div(T numerator, T denominator) {
   return (numerator + denominator - 1) / denominator;
 }
+// The length of the parts when a positive `length` is cut into the fewest that are at most `most` long, and at least 1.
+template <class T>
+MP_FN constexpr T evenly(T length, T most) {
+  return ceil_div(length, ceil_div(length, greater(most, T(1))));
+}
 
 template <class Int>
 struct Division {

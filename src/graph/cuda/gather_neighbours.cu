@@ -200,7 +200,7 @@ Tiling tiling_for(const Context& context, const Problem& problem) {
   // Weights as long as the rows are most of what is read, and come fastest whole.
   const Long fitting =
       p.weighs_columns != 0 ? vectors : cuda::vectors_per_slice(context, problem.neighbours, vectors, p.entries);
-  const Long per_slice = fitting <= cuda::kWarp ? fitting : ceil_div(vectors, ceil_div<Long>(vectors, cuda::kWarp));
+  const Long per_slice = fitting <= cuda::kWarp ? fitting : evenly<Long>(vectors, cuda::kWarp);
   const int teams = kThreads / static_cast<int>(per_slice);
   // Shorter stretches give a small graph more threads.
   int bits = kMostStretchBits;

@@ -253,7 +253,7 @@ int even_share(int limit, Fits fits) {
     const int middle = (low + high + 1) / 2;
     fits(middle) ? low = middle : high = middle - 1;
   }
-  return low > 0 ? ceil_div(limit, ceil_div(limit, low)) : 0;
+  return low > 0 ? evenly(limit, low) : 0;
 }
 
 // float64 is left to the general kernels, to save build time.

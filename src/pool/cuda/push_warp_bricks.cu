@@ -108,7 +108,7 @@ Visits cut_bricks(const Problem& problem, const Layout& layout) {
     gain = 0;
     for (int axis = 0; axis < kAxes; ++axis) {
       const Long length = length_of(layout, axis);
-      const Long side = ceil_div(length, ceil_div(length, lesser(2 * sides[axis], room * sides[axis] / volume)));
+      const Long side = evenly(length, lesser(2 * sides[axis], room * sides[axis] / volume));
       const double saved = cost(axis, sides[axis]) / cost(axis, side);
       if (side > sides[axis] && saved > gain) gain = saved, best = axis, best_side = side;
     }

@@ -59,7 +59,7 @@ Staging plan_staging(const Problem& problem, int lanes, SiteShape site, Slots sl
   s.blocks = Long{ceil_div(lesser(s.planes_per_lane, s.all_planes), s.planes)} * s.depth_blocks.divisor *
              s.band_blocks.divisor;
   const int sites = s.planes * s.depths.divisor * bands * s.columns.divisor;
-  s.threads = greater(ceil_div(ceil_div(sites, ceil_div(sites, site.most_threads)), cuda::kWarp), 2) * cuda::kWarp;
+  s.threads = greater(ceil_div(evenly(sites, site.most_threads), cuda::kWarp), 2) * cuda::kWarp;
   return s;
 }
 

@@ -114,7 +114,7 @@ Numbers tile_sides(const Numbers& shape, const Order& from, const Order& to) {
       sides[*open] = std::min({2 * sides[*open], shape[*open], kTileElements / others});
     }
   }
-  for (int axis = 0; axis < kAxes; ++axis) sides[axis] = ceil_div(shape[axis], ceil_div(shape[axis], sides[axis]));
+  for (int axis = 0; axis < kAxes; ++axis) sides[axis] = evenly(shape[axis], sides[axis]);
   return sides;
 }
 

@@ -41,7 +41,7 @@ struct Walk {
 
   template <class Visit>
   MP_FN void for_each_strip(Visit&& visit) const {
-    const int length = ceil_div(x.count, ceil_div(x.count, longest_strip));
+    const int length = evenly(x.count, longest_strip);
     const Long step = tables.x.step;
     for (Long k = 0; k < z.count; ++k) {
       for (Long j = 0; j < y.count; ++j) {
