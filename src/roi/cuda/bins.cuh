@@ -3,7 +3,6 @@
 
 #include "roi/cuda/kernels.cuh"
 #include "roi/tap_lists.h"
-#include "runtime/cuda/maxima.cuh"
 #include "runtime/cuda/pack.cuh"
 
 namespace millpond::roi {
@@ -24,14 +23,32 @@ struct Lists {
   int room;  // For each bin.
 
   __device__ TapList<Real> of(int bin) const { return {taps + bin * room, spans[bin].end}; }
-
-  // Lists `bin` of the axis as this one's `nth`. `stride` is that of what the taps will index.
-  template <bool kTakesMax>
-  __device__ void fill(int nth, int method, BoxAxis<Real> axis, int bin, int size, int stride) const {
-    spans[nth] = kTakesMax ? rounded_bin(kPool, axis, bin, size)
-                           : Range<int>{0, list_taps(method, axis, bin, size, stride, room, taps + nth * room)};
-  }
 };
+
+// Some bins of one axis to be listed. `stride` is that of what their taps will index.
+template <class Real>
+struct AxisToList {
+  Lists<Real> lists;
+  Range<int> bins;
+  int stride;
+};
+
+// For each `member` of a team of `size` threads.
+template <bool kTakesMax, class Real>
+__device__ void fill_lists(int method, const Map& map, const Box<Real>& box, AxisToList<Real> rows,
+                           AxisToList<Real> columns, int member, int size) {
+  const int height = rows.bins.end - rows.bins.begin;
+  for (int at = member; at < height + columns.bins.end - columns.bins.begin; at += size) {
+    const bool is_row = at < height;
+    const auto [lists, bins, stride] = is_row ? rows : columns;
+    const BoxAxis<Real> axis = is_row ? box.y : box.x;
+    const int nth = is_row ? at : at - height;
+    const int pixels = is_row ? map.height : map.width;
+    lists.spans[nth] = kTakesMax ? rounded_bin(kPool, axis, bins.begin + nth, pixels)
+                                 : Range<int>{0, list_taps(method, axis, bins.begin + nth, pixels, stride, lists.room,
+                                                           lists.taps + nth * lists.room)};
+  }
+}
 
 // The kLanes neighbouring lanes that share a bin. They take its columns in turn, and so read whole sectors.
 template <int kLanes>
@@ -100,71 +117,6 @@ __device__ Pack<Real, V> weighted_sum_together(TapList<Real> rows, TapList<Real>
     for (int v = 0; v < V; ++v) sum[v] += __shfl_xor_sync(lanes.mask, sum[v], distance);
   }
   return sum;
-}
-
-// Calls `visit(y, x, pixel)` in row-major order for what `load(y, x)` reads in every kStep-th column, with kInFlight
-// loads in flight. Past the end the last pixel is visited again.
-template <int kInFlight, int kStep = 1, class Load, class Visit>
-__device__ void scan_bin(Range<int> rows, Range<int> columns, Load load, Visit visit) {
-  int y = rows.begin;
-  int x = columns.begin;
-#pragma unroll 1
-  for (int left = max(rows.end - y, 0) * ceil_div(max(columns.end - x, 0), kStep); left > 0; left -= kInFlight) {
-    decltype(load(0, 0)) pixels[kInFlight];
-    int2 places[kInFlight];
-#pragma unroll
-    for (int t = 0; t < kInFlight; ++t) {
-      pixels[t] = load(y, x);
-      places[t] = {x, y};
-      if ((kInFlight == 1 || t + 1 < left) && (x += kStep) >= columns.end) x = columns.begin, ++y;
-    }
-#pragma unroll
-    for (int t = 0; t < kInFlight; ++t) visit(places[t].y, places[t].x, pixels[t]);
-  }
-}
-
-template <class Element, int V>
-struct Winners {
-  Pack<Element, V> values;
-  Pack<int, V> pixels;
-};
-
-template <class Real, int V, int kInFlight, int kStep = 1, class Load>
-__device__ Winners<Real, V> largest_pixel(Range<int> rows, Range<int> columns, int width, Load load) {
-  const bool is_empty = rows.begin >= rows.end || columns.begin >= columns.end;
-  Winners<Real, V> best;
-#pragma unroll
-  for (int v = 0; v < V; ++v) {
-    best.values[v] = is_empty ? 0 : -infinity();
-    best.pixels[v] = is_empty ? -1 : rows.begin * width + columns.begin;
-  }
-  scan_bin<kInFlight, kStep>(rows, columns, load, [&](int y, int x, const Pack<Real, V>& values) {
-#pragma unroll
-    for (int v = 0; v < V; ++v) {
-      if (cuda::beats(values[v], best.values[v])) best.values[v] = values[v], best.pixels[v] = y * width + x;
-    }
-  });
-  return best;
-}
-
-// The same by kLanes lanes, which all get the result.
-template <class Real, int V, int kInFlight, int kLanes, class Load>
-__device__ Winners<Real, V> largest_pixel_together(Range<int> rows, Range<int> columns, int width, Load load) {
-  const BinLanes<kLanes> lanes;
-  // A lane that has no column of its own repeats the last.
-  columns.begin = max(columns.begin, min(columns.begin + lanes.own, columns.end - 1));
-  auto best = largest_pixel<Real, V, kInFlight, kLanes>(rows, columns, width, load);
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-#pragma unroll
-    for (int v = 0; v < V; ++v) {
-      const Real value = __shfl_xor_sync(lanes.mask, best.values[v], distance);
-      const int pixel = __shfl_xor_sync(lanes.mask, best.pixels[v], distance);
-      if (pixel > best.pixels[v] ? cuda::beats(value, best.values[v]) : !cuda::beats(best.values[v], value))
-        best.values[v] = value, best.pixels[v] = pixel;
-    }
-  }
-  return best;
 }
 
 }  // namespace millpond::roi

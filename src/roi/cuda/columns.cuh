@@ -4,7 +4,7 @@
 
 #include <climits>
 
-#include "roi/cuda/bins.cuh"
+#include "roi/cuda/bin_maxima.cuh"
 
 namespace millpond::roi {
 
@@ -62,71 +62,6 @@ __device__ void average_down_column(Lists<Real> rows, Range<int> run, TapList<Re
     newer = weighted_row<V, kInFlight>(row.offset, columns, load), newer_row = row.offset;
   }
 }
-
-// The largest values of V channels so far, and their places within a bin.
-template <class Real, int V>
-struct Maxima {
-  Pack<Real, V> values;
-  Pack<int, V> places = {};
-
-  __device__ explicit Maxima(const Pack<Real, V>& pixel) : values(pixel) {}
-  __device__ explicit Maxima(bool is_empty) {
-#pragma unroll
-    for (int v = 0; v < V; ++v) values[v] = is_empty ? 0 : -infinity();
-  }
-  __device__ static int row_step(int width) { return width; }
-
-  __device__ void move_by(int distance) {
-#pragma unroll
-    for (int v = 0; v < V; ++v) places[v] += distance;
-  }
-
-  __device__ void offer(Maxima later, int distance) {
-    later.move_by(distance);
-#pragma unroll
-    for (int v = 0; v < V; ++v) {
-      if (cuda::beats(later.values[v], values[v])) values[v] = later.values[v], places[v] = later.places[v];
-    }
-  }
-
-  __device__ Winners<Real, V> winners(int corner, int /*width*/) const {
-    Maxima moved = *this;
-    moved.move_by(corner);
-    return {values, moved.places};
-  }
-};
-
-// The same with 16-bit values left two to a register. A place is then a byte for each axis.
-template <class T, int V>
-struct PairedMaxima {
-  static constexpr int kLargestBin = 250;
-  static constexpr unsigned kBothHalves = 0x10001;
-  Pack<unsigned, V / 2> values, places = {};
-
-  __device__ explicit PairedMaxima(const Pack<T, V>& pixel) : values(bit_cast<Pack<unsigned, V / 2>>(pixel)) {}
-  __device__ explicit PairedMaxima(bool is_empty) {
-#pragma unroll
-    for (int r = 0; r < V / 2; ++r) values[r] = is_empty ? 0 : lowest<T>().bits * kBothHalves;
-  }
-  __device__ static int row_step(int /*width*/) { return 256; }
-
-  __device__ void offer(const PairedMaxima& later, int distance) {
-#pragma unroll
-    for (int r = 0; r < V / 2; ++r) {
-      const unsigned wins = cuda::beating_halves<T>(later.values[r], values[r]);
-      values[r] = cuda::blend(wins, later.values[r], values[r]);
-      places[r] = cuda::blend(wins, later.places[r] + distance * kBothHalves, places[r]);
-    }
-  }
-
-  __device__ Winners<T, V> winners(int corner, int width) const {
-    Winners<T, V> found{bit_cast<Pack<T, V>>(values)};
-    const auto bytes = bit_cast<Pack<Byte, 2 * V>>(places);
-#pragma unroll
-    for (int v = 0; v < V; ++v) found.pixels[v] = corner + bytes[2 * v + 1] * width + bytes[2 * v];
-    return found;
-  }
-};
 
 // Of `count` pixels, at least one, that `load(x)` reads.
 template <class Best, int kInFlight, class Load>

@@ -5,7 +5,7 @@
 //             shared.
 // Cost:       weights separate into rows and columns, so a tile's geometry is two short lists. If its bins share their
 //             pixels, the team first copies those to shared memory, where one load brings four channels.
-#include "roi/cuda/bins.cuh"
+#include "roi/cuda/bin_maxima.cuh"
 #include "roi/cuda/box_source.cuh"
 #include "runtime/cuda/teams.cuh"
 
@@ -94,7 +94,7 @@ struct Pooling {
       }
     };
     if constexpr (kTakesMax) {
-      const auto best = largest_pixel_together<Real, V, kDown * kAcross, kLanes>(
+      const auto best = largest_in_bin_together<Real, V, kDown * kAcross, kLanes>(
           rows.spans[row], columns.spans[column], map.width,
           [&](int y, int x) { return load(y * step.y + x * step.x); });
       store(output, cuda::narrow_pack<T>(best.values));
@@ -227,14 +227,8 @@ __device__ Pooling<T, kTakesMax> list_tile(const Params& p, const Tensors<T>& te
   auto* spans = team.take<Range<int>>(height + tile.width());
   const Lists<Real> rows{taps, spans, taps_of_a_bin.y};
   const Lists<Real> columns{taps + tiling.list_room, spans + height, taps_of_a_bin.x};
-  for (int at = team.member; at < height + tile.width(); at += team.size) {
-    const bool is_row = at < height;
-    const int nth = is_row ? at : at - height;
-    const Lists<Real> lists = is_row ? rows : columns;
-    lists.template fill<kTakesMax>(nth, p.method, is_row ? box.y : box.x,
-                                   nth + (is_row ? tile.rows.begin : tile.columns.begin),
-                                   is_row ? map.height : map.width, is_row ? step.y : step.x);
-  }
+  fill_lists<kTakesMax>(p.method, map, box, {rows, tile.rows, step.y}, {columns, tile.columns, step.x}, team.member,
+                        team.size);
   const Long first_output = (tile.number * p.channels + tile.first_channel) * (p.bins_y * p.bins_x) +
                             tile.rows.begin * p.bins_x + tile.columns.begin;
   return {p, map, tile, rows, columns, tensors.output + first_output, tensors.winners + first_output};
@@ -359,15 +353,16 @@ Long list_room(const Params& p, Long height, Long width, Long most) {
       greater(p.maps[0].height * height / p.bins_y + 5 * height, p.maps[0].width * width / p.bins_x + 5 * width), most);
 }
 
-bool may_have_large_bins(const Params& p) {
-  return p.maps[0].height >= 24 * p.bins_y && p.maps[0].width >= 24 * p.bins_x;
+bool may_have_large_bins(const Params& p, int side = 24) {
+  return p.maps[0].height >= side * p.bins_y && p.maps[0].width >= side * p.bins_x;
 }
 
-// Few outputs whose bins may be large are better spread over many threads, each with many loads in flight. The
-// channels of a position-sensitive bin lie far apart anyway.
+// Where bins may be large, few outputs are better spread over many threads, each with many loads in flight, and a
+// quad's idle lanes would load much for nothing. The channels of a position-sensitive bin lie far apart anyway.
 bool has_one_lane(const Problem& problem) {
   const Params& p = problem.params;
-  return p.channels == 1 || is_position_sensitive(p.method) ||
+  const bool idles_a_third = 2 * ceil_div<Long>(p.channels, kQuad) * kQuad > 3 * p.channels;
+  return p.channels == 1 || is_position_sensitive(p.method) || (idles_a_third && may_have_large_bins(p, 12)) ||
          (may_have_large_bins(p) && problem.outputs() <= 4 * cuda::kBusyThreads);
 }
 
@@ -384,8 +379,8 @@ Tiling cut_tiles(const Problem& problem) {
   const double turns = turns_for(p, p.boxes * problem.bins() * groups);
   const auto items = static_cast<Long>(turns * kMostThreads);
 
-  const Long width = evenly(p.bins_x, problem.bins() <= items ? 256 : items >= 512 ? 64 : 32);
-  const Long height = evenly(p.bins_y, lesser<Long>(items / width, 256));
+  const Long width = evenly<Long>(p.bins_x, problem.bins() <= items ? 256 : items >= 512 ? 64 : 32);
+  const Long height = evenly<Long>(p.bins_y, lesser<Long>(items / width, 256));
   const Long slab_groups = evenly(groups, items / (height * width));
   Tiling tiling{cuda::Teams(),
                 Divider(ceil_div(groups, slab_groups)),

@@ -7,6 +7,7 @@
 #include "roi/cuda/box_source.cuh"
 #include "roi/cuda/columns.cuh"
 #include "roi/cuda/repack.cuh"
+#include "roi/cuda/tuning.h"
 #include "roi/cuda/turning.cuh"
 #include "runtime/cuda/prefetch.cuh"
 
@@ -18,14 +19,14 @@ constexpr int kMostThreads = 224;
 constexpr int kLoadsInFlight = 4;
 // Eight neighbouring threads read one 128-byte line.
 constexpr int kVectorsPerLine = 8;
-// The tallest bins, in pixels, that share enough of their rows to repay a run. Such a mean has three taps across.
-constexpr float kTallestMeanInRuns = 1.5f, kTallestMaximumInRuns = 6;
+// The pixels across a usual bin that is small enough for runs.
 constexpr int kTapsInRuns = 3;
 
 struct Slabs {
   cuda::Divider count, lines, per_line, bins, bins_x;
-  int groups;      // Of lanes, in one slab.
-  int run, runs;   // The bins of a run, and the runs of a column.
+  int groups;     // Of lanes, in one slab.
+  int run, runs;  // The bins of a run, and the runs of a column.
+  float tallest_in_runs;
   int list_taps;   // Room for each axis.
   int turn_bytes;  // Of shared memory, before the lists.
 };
@@ -43,18 +44,6 @@ __device__ void prefetch_box(const Box<Wide<T>>& box, const Map& map, int bins, 
     int y = at;
     const int x = across.peel(y);
     cuda::prefetch(slab + (box.rows.begin + y) * map.y + (box.columns.begin + x) * map.x, channels);
-  }
-}
-
-template <bool kTakesMax, class Real>
-__device__ void fill_lists(const Params& p, const Map& map, const Box<Real>& box, Lists<Real> rows,
-                           Lists<Real> columns) {
-  for (int at = threadIdx.x; at < p.bins_y + p.bins_x; at += blockDim.x) {
-    const bool is_row = at < p.bins_y;
-    const Lists<Real> lists = is_row ? rows : columns;
-    lists.template fill<kTakesMax>(is_row ? at : at - p.bins_y, p.method, is_row ? box.y : box.x,
-                                   is_row ? at : at - p.bins_y, is_row ? map.height : map.width,
-                                   is_row ? map.y : map.x);
   }
 }
 
@@ -104,7 +93,8 @@ __global__ void __launch_bounds__(kMostThreads, 4)
     return;
   }
 
-  fill_lists<kTakesMax>(p, map, box, rows, columns);
+  fill_lists<kTakesMax>(p.method, map, box, {rows, {0, p.bins_y}, int(map.y)}, {columns, {0, p.bins_x}, int(map.x)},
+                        threadIdx.x, blockDim.x);
   const T* slab = tensors.maps[box.level] + box.image * map.n + first_channel;
   prefetch_box(box, map, bins, slab, channels);
   __syncthreads();
@@ -113,18 +103,20 @@ __global__ void __launch_bounds__(kMostThreads, 4)
   char* shared = cuda::dynamic_shared<char>();
   const Turning<T, V> values(shared, tensors.output + first_output, bins);
   const Turning<int, V> winners(shared + values.bytes(slabs.groups, bins), tensors.winners + first_output, bins);
-  const bool has_runs = slabs.run > 1 && box.y.bin <= (kTakesMax ? kTallestMaximumInRuns : kTallestMeanInRuns);
+  const bool has_runs = slabs.run > 1 && box.y.bin <= slabs.tallest_in_runs;
   if constexpr (kTakesMax) {
     using Best = std::conditional_t<sizeof(T) == 2, PairedMaxima<T, V>, Maxima<T, V>>;
     const int2 step = {static_cast<int>(map.x), static_cast<int>(map.y)};
     for_each_run(p, slabs, slab, channels, has_runs, [&](int group, int column, Range<int> run, auto load) {
-      maximize_down_column<Best, kLoadsInFlight>(
-          rows.spans, run, columns.spans[column], map.width,
-          [&](int y, int x) { return load(y * step.y + x * step.x); },
-          [&](int row, const Winners<T, V>& best) {
-            values.put(group, row * p.bins_x + column, best.values);
-            if (kTracks) winners.put(group, row * p.bins_x + column, best.pixels);
-          });
+      const auto load_at = [&](int y, int x) { return load(y * step.y + x * step.x); };
+      const auto put = [&](int row, const Winners<T, V>& best) {
+        values.put(group, row * p.bins_x + column, best.values);
+        if (kTracks) winners.put(group, row * p.bins_x + column, best.pixels);
+      };
+      if (has_runs)
+        return maximize_down_column<Best, kTapsInRuns>(rows.spans, run, columns.spans[column], map.width, load_at, put);
+      put(run.begin,
+          largest_in_bin<Best, kLoadsInFlight>(rows.spans[run.begin], columns.spans[column], map.width, load_at));
     });
   } else if (has_runs) {
     for_each_run(p, slabs, slab, channels, true, [&](int group, int column, Range<int> run, auto load) {
@@ -172,7 +164,9 @@ int turn_bytes(const Problem& problem, Long groups) {
 Long run_length(const Problem& problem, Long groups) {
   const Params& p = problem.params;
   if (groups * p.boxes * problem.bins() < 4 * usual_bin_side(p) * cuda::kBusyThreads) return 1;
-  return evenly(p.bins_y, p.method == kPool ? 7 : 14);
+  const Long winner_bytes = p.has_winners != 0 ? sizeof(int) * cuda::kVectorBytes / size_of(problem.dtype) : 0;
+  const auto fitting = static_cast<Long>(tuning.most_result_bytes_in_a_run / (cuda::kVectorBytes + winner_bytes));
+  return evenly<Long>(p.bins_y, fitting);
 }
 
 template <class T>
@@ -190,17 +184,20 @@ void launch_pooling(const Context& context, const Problem& problem, const Params
   const Long lines = evenly(ceil_div(all_groups, per_line), lesser(wanted, room) / per_line);
   const Long groups = lines * per_line;
   const Long run = run_length(problem, all_groups);
-  const Slabs slabs{cuda::Divider(ceil_div(all_groups, groups)),
-                    cuda::Divider(lines),
-                    cuda::Divider(per_line),
-                    cuda::Divider(bins),
-                    cuda::Divider(p.bins_x),
-                    static_cast<int>(groups),
-                    static_cast<int>(run),
-                    static_cast<int>(ceil_div<Long>(p.bins_y, run)),
-                    list_room(p),
-                    turn_bytes<T>(problem, groups)};
-  const Long threads = ceil_div<Long>(evenly(groups * p.bins_x * slabs.runs, kMostThreads), cuda::kWarp) * cuda::kWarp;
+  const Slabs slabs{
+      cuda::Divider(ceil_div(all_groups, groups)),
+      cuda::Divider(lines),
+      cuda::Divider(per_line),
+      cuda::Divider(bins),
+      cuda::Divider(p.bins_x),
+      static_cast<int>(groups),
+      static_cast<int>(run),
+      static_cast<int>(ceil_div<Long>(p.bins_y, run)),
+      static_cast<float>(p.method == kPool ? tuning.tallest_maximum_in_runs : tuning.tallest_mean_in_runs),
+      list_room(p),
+      turn_bytes<T>(problem, groups)};
+  const Long threads =
+      ceil_div<Long>(evenly<Long>(groups * p.bins_x * slabs.runs, kMostThreads), cuda::kWarp) * cuda::kWarp;
   const auto kernel = p.method != kPool    ? gather_channels<T, false, false>
                       : p.has_winners != 0 ? gather_channels<T, true, true>
                                            : gather_channels<T, true, false>;

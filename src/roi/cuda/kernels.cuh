@@ -19,9 +19,6 @@ void read_boxes(const Context& context, const Problem& problem, void* boxes);
 bool map_is_vectors(const Problem& problem, int level);
 bool maps_are_vectors(const Problem& problem);
 
-// The length of the parts when `length` is cut into the fewest that are at most `most` long, and at least 1.
-inline Long evenly(Long length, Long most) { return ceil_div(length, ceil_div(length, greater<Long>(most, 1))); }
-
 // The host cannot see the boxes. This many pixels span a bin of one that spans a quarter of the map.
 inline double usual_bin_side(const Params& p) {
   const double side = lesser(p.maps[0].height / 4.0 / p.bins_y, p.maps[0].width / 4.0 / p.bins_x);

@@ -21,6 +21,12 @@ struct Tuning {
   double least_outputs_to_stage_planes = 200e3;
   double least_outputs_to_stage_pixels = 4e6;
 
+  // For gather_channels.cu. Taller bins, in pixels, share too few rows. Longer runs leave too few threads for the
+  // shared memory of their results.
+  double tallest_mean_in_runs = 1.5;
+  double tallest_maximum_in_runs = 2;
+  double most_result_bytes_in_a_run = 224;
+
   // Density is the number of outputs for one element of the map.
   double least_channels_for_quads = 64;                // Halved 1 at 1.04, doubled 8 at 1.02.
   double least_channels_for_quads_of_many_bins = 128;  // Halved 1 at 0.89, doubled 1 at 0.84.
