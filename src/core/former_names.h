@@ -29,7 +29,7 @@ inline constexpr FormerName kFormerNames[] = {
     {"pool", "teams", "split_windows"},
     {"pool", "winners", "push_winners"},
     {"roi", "bins", "gather_bin_maps"},
-    {"roi", "planes", "push_bands"},
+    {"roi", "planes", "atomic_tiles"},
     {"roi", "sensitive", "gather_staged_maps"},
     {"roi", "staged", "gather_channels_staged"},
     {"roi", "staged", "push_bands_staged"},

@@ -35,7 +35,7 @@ ON_CUDA = {
     "gather_bin_maps": UPRIGHT[2:],
     "gather_quads": ("roi_align",),
     "gather_pixels": ("roi_align",),
-    "push_bands": ("roi_pool",),
+    "atomic_tiles": ("roi_pool",),
 }
 PASSES = ("forward", "backward")
 ON_THE_CPU = {"gather_channels": tuple(method for method in EVERY_METHOD if not method.startswith("ps_"))}
@@ -196,7 +196,8 @@ def small_boxes(rng, count, shape, device):
         pytest.param("roi_align", "gather_quads", (1, 32, 500, 600), 20000, 2, id="tiles_over_cells"),
         pytest.param("roi_align", "gather_quads", (3, 256, 40, 50), 2500, 8, id="several_rounds"),
         pytest.param("roi_align", "atomic_fixed_point", (2, 7, 600, 500), 9000, 4, id="fixed_point_in_slices"),
-        pytest.param("roi_pool", "push_bands", (2, 16, 300, 1200), 700, 4, id="bands_of_a_wide_map"),
+        pytest.param("roi_pool", "atomic_tiles", (2, 16, 300, 1200), 700, 4, id="tiles_of_a_wide_map"),
+        pytest.param("roi_pool", "atomic_tiles", (2, 3, 900, 1000), 30000, 3, id="winners_in_cells"),
     ],
 )
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planar", "channels_last"])
@@ -227,6 +228,45 @@ def test_a_huge_term_in_fixed_point_harms_no_other_pixel(cuda, largest):
     grad[0, 1, 2, 2] = largest
     with reaching("atomic_fixed_point", cuda, "roi", "backward"):
         assert_close(*gradient_and_stocks("roi_align", x, boxes, grad, sampling_ratio=1), scale=4)
+
+
+def uneven_gradient(rng, shape, kind):
+    """A tile guesses its scale from a few gradients of its first channel, which these mislead."""
+    grad = rng.standard_normal(shape)
+    if kind == "special":
+        return np.where(rng.random(shape) < 1e-4, rng.choice([np.nan, np.inf, -np.inf], shape), grad)
+    if kind == "mostly_zero":
+        return grad * (rng.random(shape) < 0.01)
+    low, high = {"small_channels": (-24, 0), "any_channels": (-140, 100)}[kind]
+    return grad * 2.0 ** np.linspace(high, low, shape[1]).reshape(-1, 1, 1)
+
+
+@pytest.mark.parametrize("kind", ["small_channels", "any_channels", "mostly_zero", "special"])
+@pytest.mark.parametrize(("sides", "count", "size"), [((9, 11), 30, (7, 7)), ((70, 90), 6000, (3, 5))])
+def test_each_pixel_of_a_tile_is_as_accurate_as_its_own_terms_allow(cuda, kind, sides, count, size, seeds):
+    """The 6,000 boxes overflow a tile's list."""
+    for seed in seeds(4):
+        rng = np.random.default_rng(seed)
+        x = torch.randn(2, pick(rng, [5, 40]), *sides, device=cuda, dtype=pick(rng, [torch.float32, torch.bfloat16]))
+        x, boxes, drawn = (
+            pick(rng, LAYOUTS)(x).requires_grad_(),
+            draw_boxes(rng, 20, 2, sides),
+            rng.integers(20, size=count),
+        )
+        values, pullback = oracle.pool_boxes("roi_pool", array(x), boxes, size, 1)
+        y = millpond.roi_pool(x, torch.tensor(boxes[drawn], dtype=torch.float32, device=cuda), size)
+        grad = pick(rng, LAYOUTS)(y.new_tensor(uneven_gradient(rng, y.shape, kind)))
+        with reaching("atomic_tiles", cuda, "roi", "backward"):
+            (actual,) = torch.autograd.grad(y, x, grad, retain_graph=True)
+            assert_same_bits(actual, torch.autograd.grad(y, x, grad)[0])
+        totals, magnitudes = (
+            torch.zeros(values.shape, dtype=torch.float64).index_add(0, torch.tensor(drawn), terms.cpu().double())
+            for terms in (grad, grad.nan_to_num(0, 0, 0).abs())
+        )
+        with np.errstate(invalid="ignore"):
+            expected, info = pullback(array(totals)), torch.finfo(x.dtype)
+            slack = info.eps * (4 * pullback(array(magnitudes)) + info.smallest_normal)
+            assert np.isclose(array(actual), expected, rtol=0, atol=slack, equal_nan=True).all(), f"seed {seed}"
 
 
 @pytest.mark.parametrize("target", INSTRUCTION_SETS, indirect=True)

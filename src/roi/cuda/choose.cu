@@ -60,18 +60,6 @@ bool suits_quads(const Problem& problem) {
 bool outputs_have_few_terms(const Problem& problem) {
   const Params& p = problem.params;
   const bool has_small_table = problem.map_elements(0) <= tuning.most_map_elements_for_atomics;
-  if (p.method == kPool) {
-    const Long planes = p.images * p.channels;
-    const bool idles_a_band =
-        planes <= (problem.bins() <= tuning.most_bins_for_pool_atomics ? tuning.most_planes_of_few_bins_for_pool_atomics
-                                                                       : tuning.most_planes_for_pool_atomics) &&
-        problem.outputs() <= tuning.most_pool_outputs_for_atomics;
-    // So many boxes that overlap so little lie on a large plane, whose short bands each read them again.
-    const bool crowds_a_band = p.boxes >= tuning.least_boxes_per_image_to_crowd_bands * p.images &&
-                               density(problem) <= tuning.most_density_to_crowd_bands;
-    return (idles_a_band || crowds_a_band) && has_small_table &&
-           density(problem) >= tuning.least_density_for_pool_atomics;
-  }
   if (is_position_sensitive(p.method)) {
     return p.boxes >= tuning.least_sensitive_boxes_per_plane_for_atomics * p.images * p.channels && has_small_table &&
            usual_bin_side(p) <= tuning.most_sensitive_bin_side_for_atomics;
@@ -86,8 +74,8 @@ bool outputs_have_few_terms(const Problem& problem) {
 }
 
 bool suits_atomics(const Problem& problem) {
-  return outputs_have_few_terms(problem) || !(kGatherQuads.applies(problem) || kGatherPixels.applies(problem) ||
-                                              kGatherBinMaps.applies(problem) || kPushBands.applies(problem));
+  return outputs_have_few_terms(problem) ||
+         !(kGatherQuads.applies(problem) || kGatherPixels.applies(problem) || kGatherBinMaps.applies(problem));
 }
 
 constexpr Rule<Problem> kForward[] = {
@@ -99,11 +87,11 @@ constexpr Rule<Problem> kForward[] = {
 };
 
 constexpr Rule<Problem> kBackward[] = {
+    {kAtomicTiles, always, "each output of roi_pool names its pixel"},
     {kAtomicFixedPoint, suits_atomics, "an output has few terms, or its weights do not separate"},
     {kGatherQuads, suits_quads, "many channels share the geometry of roi_align"},
     {kGatherPixels, always, "roi_align has few channels or many bins"},
     {kGatherBinMaps, always, "each position-sensitive bin has a map of its own"},
-    {kPushBands, always, "each output of roi_pool names its pixel"},
     last_resort(kPortable),
 };
 

@@ -9,7 +9,7 @@
 namespace millpond::roi {
 
 extern const Kernel<Problem> kGatherChannels, kGatherBins, kGatherStagedMaps, kGatherSamples;
-extern const Kernel<Problem> kGatherQuads, kGatherPixels, kGatherBinMaps, kPushBands, kAtomicFixedPoint;
+extern const Kernel<Problem> kGatherQuads, kGatherPixels, kGatherBinMaps, kAtomicTiles, kAtomicFixedPoint;
 extern const Kernel<Problem> kPortable;
 
 // portable.cu. Fills a Box of the wide type for each row.

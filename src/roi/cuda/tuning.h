@@ -44,20 +44,19 @@ struct Tuning {
   double least_pixels_per_box_to_clear_first = 400;
   double least_bytes_to_clear_first = 12e6;
 
-  // There atomics make a training step 0.4 to 1.2 as long.
-  double least_boxes_per_image_to_crowd_bands = 768;
-  double most_density_to_crowd_bands = 32;
+  // For atomic_tiles.cu and tile_cut.h, near the best for 350 random problems on an H200.
+  double wanted_tiles = 264;
+  double least_outputs_per_part = 2048;
+  double most_outputs_per_tile_thread = 64;
+  double usual_box_share = 0.4;  // Of the map's shorter side.
+  double outputs_per_tile = 1500;
+  double outputs_per_store = 2;
 
   // The rest are the best for 1,000 random problems of few channels.
   double most_map_elements_for_atomics = 4 << 20;
   double most_channels_for_atomics = 12;
   double least_boxes_per_image_for_atomics = 200;
   double most_outputs_for_atomics = 1 << 20;
-  double most_planes_for_pool_atomics = 64;
-  double most_bins_for_pool_atomics = 4;
-  double most_planes_of_few_bins_for_pool_atomics = 256;
-  double most_pool_outputs_for_atomics = 4 << 20;
-  double least_density_for_pool_atomics = 0.125;
   double least_sensitive_boxes_per_plane_for_atomics = 256;
   double most_sensitive_bin_side_for_atomics = 8;
 };
