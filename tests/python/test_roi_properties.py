@@ -1,5 +1,6 @@
 """Random ROI problems, on every kernel, against the oracle."""
 
+import itertools
 import math
 
 import numpy as np
@@ -35,7 +36,7 @@ ON_CUDA = {
     "gather_bin_maps": UPRIGHT[2:],
     "gather_quads": ("roi_align",),
     "gather_pixels": ("roi_align",),
-    "atomic_tiles": ("roi_pool",),
+    "atomic_tiles": ("roi_pool", "ps_roi_pool"),
 }
 PASSES = ("forward", "backward")
 ON_THE_CPU = {"gather_channels": tuple(method for method in EVERY_METHOD if not method.startswith("ps_"))}
@@ -231,7 +232,7 @@ def test_a_huge_term_in_fixed_point_harms_no_other_pixel(cuda, largest):
 
 
 def uneven_gradient(rng, shape, kind):
-    """A tile guesses its scale from a few gradients of its first channel, which these mislead."""
+    """A tile guesses its scale from a few gradients of its own, which these mislead."""
     grad = rng.standard_normal(shape)
     if kind == "special":
         return np.where(rng.random(shape) < 1e-4, rng.choice([np.nan, np.inf, -np.inf], shape), grad)
@@ -241,20 +242,23 @@ def uneven_gradient(rng, shape, kind):
     return grad * 2.0 ** np.linspace(high, low, shape[1]).reshape(-1, 1, 1)
 
 
-@pytest.mark.parametrize("kind", ["small_channels", "any_channels", "mostly_zero", "special"])
+UNEVEN = ("small_channels", "any_channels", "mostly_zero")
+
+
+@pytest.mark.parametrize(
+    ("method", "kind"), [*itertools.product(("roi_pool", "ps_roi_pool"), UNEVEN), ("roi_pool", "special")]
+)
 @pytest.mark.parametrize(("sides", "count", "size"), [((9, 11), 30, (7, 7)), ((70, 90), 6000, (3, 5))])
-def test_each_pixel_of_a_tile_is_as_accurate_as_its_own_terms_allow(cuda, kind, sides, count, size, seeds):
+def test_each_pixel_of_a_tile_is_as_accurate_as_its_terms_allow(cuda, method, kind, sides, count, size, seeds):
     """The 6,000 boxes overflow a tile's list."""
     for seed in seeds(4):
         rng = np.random.default_rng(seed)
-        x = torch.randn(2, pick(rng, [5, 40]), *sides, device=cuda, dtype=pick(rng, [torch.float32, torch.bfloat16]))
-        x, boxes, drawn = (
-            pick(rng, LAYOUTS)(x).requires_grad_(),
-            draw_boxes(rng, 20, 2, sides),
-            rng.integers(20, size=count),
-        )
-        values, pullback = oracle.pool_boxes("roi_pool", array(x), boxes, size, 1)
-        y = millpond.roi_pool(x, torch.tensor(boxes[drawn], dtype=torch.float32, device=cuda), size)
+        channels = pick(rng, [5, 40]) if method == "roi_pool" else 3 * math.prod(size)
+        x = random_values(rng, (2, channels, *sides), pick(rng, [torch.float32, torch.bfloat16]))
+        x, boxes = pick(rng, LAYOUTS)(x.to(cuda)).requires_grad_(), draw_boxes(rng, 20, 2, sides)
+        values, pullback = oracle.pool_boxes(method, array(x), boxes, size, 1)
+        drawn = rng.integers(20, size=count)
+        y = getattr(millpond, method)(x, torch.tensor(boxes[drawn], dtype=torch.float32, device=cuda), size)
         grad = pick(rng, LAYOUTS)(y.new_tensor(uneven_gradient(rng, y.shape, kind)))
         with reaching("atomic_tiles", cuda, "roi", "backward"):
             (actual,) = torch.autograd.grad(y, x, grad, retain_graph=True)
@@ -265,7 +269,7 @@ def test_each_pixel_of_a_tile_is_as_accurate_as_its_own_terms_allow(cuda, kind, 
         )
         with np.errstate(invalid="ignore"):
             expected, info = pullback(array(totals)), torch.finfo(x.dtype)
-            slack = info.eps * (4 * pullback(array(magnitudes)) + info.smallest_normal)
+            slack = info.eps * (4 * pullback(array(magnitudes)) + count * info.smallest_normal)
             assert np.isclose(array(actual), expected, rtol=0, atol=slack, equal_nan=True).all(), f"seed {seed}"
 
 

@@ -1,4 +1,6 @@
 // Which ROI kernel runs on CUDA. First match wins.
+#include <cmath>
+
 #include "roi/cuda/kernels.cuh"
 #include "roi/cuda/tuning.h"
 
@@ -56,21 +58,32 @@ bool suits_quads(const Problem& problem) {
          (density(problem) > tuning.dense ? tuning.least_channels_for_dense_quads : tuning.least_channels_for_quads);
 }
 
-// With few channels, an owner spends more on finding its outputs than their few terms cost as atomics.
+// With few channels, an owner spends more on finding its outputs than their few terms cost as atomics. The tiles that
+// a box of roi_align meets grow with its side, and so with the map's.
 bool outputs_have_few_terms(const Problem& problem) {
   const Params& p = problem.params;
-  const bool has_small_table = problem.map_elements(0) <= tuning.most_map_elements_for_atomics;
+  const auto elements = static_cast<double>(problem.map_elements(0));
   if (is_position_sensitive(p.method)) {
-    return p.boxes >= tuning.least_sensitive_boxes_per_plane_for_atomics * p.images * p.channels && has_small_table &&
+    return p.boxes >= tuning.least_sensitive_boxes_per_plane_for_atomics * p.images * p.channels &&
+           elements <= tuning.most_sensitive_elements_for_atomics &&
            usual_bin_side(p) <= tuning.most_sensitive_bin_side_for_atomics;
   }
-  const bool is_a_small_crowd = has_small_table && p.channels <= tuning.most_channels_for_atomics &&
-                                p.boxes >= tuning.least_boxes_per_image_for_atomics * p.images &&
-                                problem.outputs() <= tuning.most_outputs_for_atomics;
+  const double per_output = 1 + usual_bin_side(p) * usual_bin_side(p) / tuning.bin_pixels_to_double_atomics;
+  const bool is_a_crowd = elements <= tuning.most_elements_for_atomics &&
+                          p.channels <= tuning.most_channels_for_atomics &&
+                          elements / tuning.elements_per_output_of_atomics + problem.outputs() * per_output <
+                              p.boxes * std::sqrt(problem.pixels(0));
   const bool has_single_samples = p.sampling_ratio == 1 && density(problem) >= tuning.least_density_for_atomics &&
                                   p.channels * problem.bins() <= tuning.most_outputs_per_box_for_atomics &&
                                   p.boxes >= tuning.least_boxes_for_atomics;
-  return is_a_small_crowd || has_single_samples;
+  return is_a_crowd || has_single_samples;
+}
+
+// A block of gather_bin_maps has room for eight channels, and with so few it stores too little to repay its lists.
+bool suits_tiles(const Problem& problem) {
+  const Params& p = problem.params;
+  return p.method == kPool || (p.channels <= tuning.most_sensitive_channels_for_tiles &&
+                               density(problem) < tuning.most_sensitive_density_for_tiles);
 }
 
 bool suits_atomics(const Problem& problem) {
@@ -87,7 +100,7 @@ constexpr Rule<Problem> kForward[] = {
 };
 
 constexpr Rule<Problem> kBackward[] = {
-    {kAtomicTiles, always, "each output of roi_pool names its pixel"},
+    {kAtomicTiles, suits_tiles, "an output has one pixel, or a few that no other channel shares"},
     {kAtomicFixedPoint, suits_atomics, "an output has few terms, or its weights do not separate"},
     {kGatherQuads, suits_quads, "many channels share the geometry of roi_align"},
     {kGatherPixels, always, "roi_align has few channels or many bins"},

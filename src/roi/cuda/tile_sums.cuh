@@ -4,7 +4,7 @@
 
 #include "runtime/cuda/fixed_point.cuh"
 
-namespace millpond::roi {
+namespace millpond::roi::tiled {
 
 struct SplitLimb {
   unsigned low, high;
@@ -191,4 +191,4 @@ class TileSums {
   bool has_failed_ = false;
 };
 
-}  // namespace millpond::roi
+}  // namespace millpond::roi::tiled

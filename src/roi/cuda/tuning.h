@@ -51,12 +51,18 @@ struct Tuning {
   double usual_box_share = 0.4;  // Of the map's shorter side.
   double outputs_per_tile = 1500;
   double outputs_per_store = 2;
+  double outputs_per_sensitive_output = 16;
 
-  // The rest are the best for 1,000 random problems of few channels.
-  double most_map_elements_for_atomics = 4 << 20;
-  double most_channels_for_atomics = 12;
-  double least_boxes_per_image_for_atomics = 200;
-  double most_outputs_for_atomics = 1 << 20;
+  // These are the best for 1,000 random problems of ps_roi_pool on an H200.
+  double most_sensitive_channels_for_tiles = 2;
+  double most_sensitive_density_for_tiles = 0.2;
+
+  // The rest are near the best for 1,900 random problems of few channels on an H200.
+  double most_elements_for_atomics = 8 << 20;
+  double most_channels_for_atomics = 24;
+  double elements_per_output_of_atomics = 6;  // That take as long.
+  double bin_pixels_to_double_atomics = 150;
+  double most_sensitive_elements_for_atomics = 4 << 20;
   double least_sensitive_boxes_per_plane_for_atomics = 256;
   double most_sensitive_bin_side_for_atomics = 8;
 };
