@@ -7,6 +7,7 @@
 //             pixels, the team first copies those to shared memory, where one load brings four channels.
 #include "roi/cuda/bin_maxima.cuh"
 #include "roi/cuda/box_source.cuh"
+#include "roi/cuda/tuning.h"
 #include "runtime/cuda/teams.cuh"
 
 namespace millpond::roi {
@@ -353,16 +354,23 @@ Long list_room(const Params& p, Long height, Long width, Long most) {
       greater(p.maps[0].height * height / p.bins_y + 5 * height, p.maps[0].width * width / p.bins_x + 5 * width), most);
 }
 
-bool may_have_large_bins(const Params& p, int side = 24) {
+bool may_have_bins_of(const Params& p, double side) {
   return p.maps[0].height >= side * p.bins_y && p.maps[0].width >= side * p.bins_x;
 }
 
-// Where bins may be large, few outputs are better spread over many threads, each with many loads in flight, and a
-// quad's idle lanes would load much for nothing. The channels of a position-sensitive bin lie far apart anyway.
+bool may_have_large_bins(const Params& p) { return may_have_bins_of(p, 24); }
+
+// Where a box is too large to stage, the idle lanes of a quad load every pixel of a maximum for nothing.
+bool wastes_quads(const Params& p) {
+  const bool idles_a_third = 2 * ceil_div<Long>(p.channels, kQuad) * kQuad > 3 * p.channels;
+  return p.method == kPool && idles_a_third && may_have_bins_of(p, tuning.least_bin_side_to_waste_quads);
+}
+
+// Few outputs whose bins may be large are better spread over many threads, each with many loads in flight. The
+// channels of a position-sensitive bin lie far apart anyway.
 bool has_one_lane(const Problem& problem) {
   const Params& p = problem.params;
-  const bool idles_a_third = 2 * ceil_div<Long>(p.channels, kQuad) * kQuad > 3 * p.channels;
-  return p.channels == 1 || is_position_sensitive(p.method) || (idles_a_third && may_have_large_bins(p, 12)) ||
+  return p.channels == 1 || is_position_sensitive(p.method) || wastes_quads(p) ||
          (may_have_large_bins(p) && problem.outputs() <= 4 * cuda::kBusyThreads);
 }
 

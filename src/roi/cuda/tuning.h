@@ -27,6 +27,9 @@ struct Tuning {
   double tallest_maximum_in_runs = 2;
   double most_result_bytes_in_a_run = 224;
 
+  // For gather_bins.cu, if a box spans the map. One lane then takes 0.92 of the time on average, and at worst 1.19.
+  double least_bin_side_to_waste_quads = 8;
+
   // Density is the number of outputs for one element of the map.
   double least_channels_for_quads = 64;                // Halved 1 at 1.04, doubled 8 at 1.02.
   double least_channels_for_quads_of_many_bins = 128;  // Halved 1 at 0.89, doubled 1 at 0.84.
