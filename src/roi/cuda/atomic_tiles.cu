@@ -120,9 +120,9 @@ Grouping grouping_of(const Problem& problem, const Cut& cut, Long parts) {
   constexpr Long kMostLooksPerBlock = 1024, kMostLooks = 300000;
   const Params& p = problem.params;
   if (p.method == kPool && (parts == 1 || p.images == 1) && p.boxes <= kMostLooksPerBlock * parts &&
-      p.boxes * cut.count(p) <= kMostLooks)
+      p.boxes * cut.count <= kMostLooks)
     return Grouping::kNone;
-  return grouping_for(problem, cut.down(p) * cut.across(p) > 8 ? cut.count(p) : 0);
+  return grouping_for(problem, cut.down * cut.across > 8 ? cut.count : 0);
 }
 
 template <class T>
@@ -134,8 +134,8 @@ void launch(const Context& context, const Problem& problem) {
   const Cut cut =
       cheapest_cut(problem, (cuda::kSharedBytes - kStaticBytes - list_bytes) / sizeof(typename Sums<T>::Cell));
   const Long parts =
-      parts_for(p, cut.count(p), lesser(problem.outputs() / tuning.least_outputs_per_part, tuning.wanted_tiles), 1);
-  const int threads = threads_for(problem, cut.count(p) * parts);
+      parts_for(p, cut.count, lesser(problem.outputs() / tuning.least_outputs_per_part, tuning.wanted_tiles), 1);
+  const int threads = threads_for(problem, cut.count * parts);
   const Long bins = problem.bins();
   const Long runs = ceil_div<Long>(bins + (bins % kRun != 0 ? kRun - 1 : 0), kRun);
   const auto in_whole_runs = static_cast<int>(problem.outputs() / kRun * kRun);
@@ -145,9 +145,9 @@ void launch(const Context& context, const Problem& problem) {
       problem.winners,
       typed<T>(problem.maps[0]),
       PartialMaps(problem),
-      Divider(cut.slabs(p)),
-      Divider(cut.down(p)),
-      Divider(cut.across(p)),
+      Divider(cut.slabs),
+      Divider(cut.down),
+      Divider(cut.across),
       Divider(cut.planes),
       Divider(cut.height),
       Divider(cut.width),
@@ -168,7 +168,7 @@ void launch(const Context& context, const Problem& problem) {
   });
   tiling.source = {context, problem, grouping != Grouping::kNone ? tiling.groups.boxes : nullptr};
   cuda::launch(context, p.method == kPool ? atomic_tiles<T, true> : atomic_tiles<T, false>,
-               {cut.count(p) * parts, threads, static_cast<std::size_t>(tiling.sums_bytes + list_bytes)}, p, tiling);
+               {cut.count * parts, threads, static_cast<std::size_t>(tiling.sums_bytes + list_bytes)}, p, tiling);
   join_parts<T>(context, problem, parts, tiling.partial, tiling.parts);
 }
 
