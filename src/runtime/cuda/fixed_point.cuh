@@ -28,9 +28,7 @@ struct Sizes {
   __device__ unsigned greatest() const { return greater<unsigned>(halves & 0xffff, kFirstExponent); }
 
   __device__ void join_block(unsigned* by_warp) {
-    const auto join_warp = [&] {
-      for (int distance = 1; distance < kWarp; distance *= 2) join(__shfl_xor_sync(kAllLanes, halves, distance));
-    };
+    const auto join_warp = [&] { halves = join_over_warp(halves, __vmaxu2); };
     join_warp();
     if (lane_number() == 0) by_warp[threadIdx.x / kWarp] = halves;
     __syncthreads();

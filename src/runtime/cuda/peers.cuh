@@ -1,6 +1,8 @@
 // Lets a warp add to a table that it alone owns, in a fixed order: lanes with equal keys combine before one writes.
 #pragma once
 
+#include <functional>
+
 #include "runtime/cuda/launch.cuh"
 #include "runtime/cuda/pack.cuh"
 
@@ -17,11 +19,16 @@ __device__ T shuffle(const T& value, int from_lane) {
   return bit_cast<T>(words);
 }
 
-__device__ inline int sum_over_warp(int value) {
+// Every lane gets the result, so `join` must not care about order.
+template <class Int, class Join>
+__device__ Int join_over_warp(Int value, Join join) {
 #pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  for (int distance = 1; distance < kWarp; distance *= 2)
+    value = join(value, __shfl_xor_sync(kAllLanes, value, distance));
   return value;
 }
+
+__device__ inline int sum_over_warp(int value) { return join_over_warp(value, std::plus<>()); }
 
 __device__ inline unsigned sum_over_lanes_below(unsigned value) {
   unsigned sum = value;
