@@ -126,7 +126,7 @@ struct Staged {
   __device__ explicit Staged(const Pass& pass) {
     const int columns = pass.lines * pass.lanes.divisor;
     results = columns * pass.width;
-    terms = cuda::dynamic_shared<Real>();
+    terms = cuda::pinned(cuda::dynamic_shared<Real>());
     values = terms + padded(columns * pass.span);
     positions =
         reinterpret_cast<int*>(values + padded(results + (has_chunks(pass) ? columns * pass.chunks.divisor : 0)));

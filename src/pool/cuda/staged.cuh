@@ -134,9 +134,12 @@ __global__ void __launch_bounds__(kMostStagedThreads<Body>, kMostStagedThreads<B
   constexpr int V = Body::L::kCount;
   constexpr int kInputPitch = Body::kSlots.input + kSkew;
   constexpr int kOutputPitch = Body::kSlots.output + kSkew;
-  __shared__ alignas(cuda::kVectorBytes) T inputs[V * kInputPitch];
-  __shared__ alignas(cuda::kVectorBytes) T outputs[V * kOutputPitch];
-  __shared__ alignas(cuda::kVectorBytes) Byte places[Body::kHasPlaces ? V * kOutputPitch : 1];
+  struct Slots {
+    alignas(cuda::kVectorBytes) T inputs[V * kInputPitch];
+    alignas(cuda::kVectorBytes) T outputs[V * kOutputPitch];
+    alignas(cuda::kVectorBytes) Byte places[Body::kHasPlaces ? V * kOutputPitch : 1];
+  };
+  auto& [inputs, outputs, places] = cuda::pinned_shared<Slots>();
   const Geometry& g = s.geometry;
   const Part<Body> part(s);
   const Stretches input = part.of({g.z.length, g.y.length, g.x.length}, kBackward);

@@ -133,9 +133,15 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 8 ? 2 : 4)
   cuda::await_turn();
   using Real = Wide<T>;
   constexpr int kRows = kSumsPerThread / kChannels;
-  __shared__ Visitors visitors;
-  __shared__ Batch<Real, kChannels> batch;
-  __shared__ BinTile tile;
+  struct Shared {
+    Batch<Real, kChannels> batch;
+    Visitors visitors;
+    BinTile tile;
+  };
+  Shared& shared = cuda::pinned_shared<Shared>();
+  auto& batch = shared.batch;
+  Visitors& visitors = shared.visitors;
+  BinTile& tile = shared.tile;
   if (threadIdx.x < kWarp) {
     BinTile own;
     own.image = blockIdx.x;

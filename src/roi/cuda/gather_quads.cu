@@ -43,6 +43,13 @@ struct Lists {
   unsigned large_boxes[cuda::kWarp];
 };
 
+template <class Real>
+struct Shared {
+  Tile tile;
+  Visitors visitors;
+  Lists<Real> lists[kQuads];
+};
+
 // Where a lane's vectors lie in a pixel or a bin of a slot.
 template <class T>
 __device__ Pack<int, Channels<T>::kVectors> lane_offsets(const Tiling<T>& tiling, const Tile& tile) {
@@ -178,8 +185,7 @@ template <class T>
 __device__ void add_visitors(const Params& p, const Tiling<T>& tiling, const Tile& tile, const unsigned* visitors,
                              int count, Sums<T>& sums) {
   using Real = Wide<T>;
-  __shared__ Lists<Real> all_lists[kQuads];
-  Lists<Real>& lists = all_lists[threadIdx.x / cuda::kWarp];
+  Lists<Real>& lists = cuda::pinned_shared<Shared<Real>>().lists[threadIdx.x / cuda::kWarp];
   const Groups<Real>& groups = tiling.groups;
   const bool exists = cuda::lane_number() < count;
   const unsigned position = visitors[exists ? cuda::lane_number() : 0];
@@ -222,8 +228,8 @@ template <class T>
 __global__ void __launch_bounds__(kTileThreads, 3)
     gather_quads(const __grid_constant__ Params p, const __grid_constant__ Tiling<T> tiling) {
   cuda::await_turn();
-  __shared__ Tile tile;
-  __shared__ Visitors visitors;
+  Tile& tile = cuda::pinned_shared<Shared<Wide<T>>>().tile;
+  Visitors& visitors = cuda::pinned_shared<Shared<Wide<T>>>().visitors;
   const Groups<Wide<T>>& groups = tiling.groups;
   if (threadIdx.x < cuda::kWarp) {
     Tile own = tiling.grid.of_block(groups.parts);

@@ -126,9 +126,9 @@ __device__ void store_quads(const Params& p, const QuadTargets<T>& targets, cons
       store_vectors<T>(sums, y, lane_bits, columns, channels, adds, row_of(targets.maps[tile.level], map), map.x);
     } else {
       __syncthreads();
-      store_vectors<T>(sums, y, lane_bits, columns, channels, false, cuda::dynamic_shared<T>(), kPitch);
+      store_vectors<T>(sums, y, lane_bits, columns, channels, false, cuda::pinned(cuda::dynamic_shared<T>()), kPitch);
       __syncthreads();
-      store_turned<T, kPitch>(map, cuda::dynamic_shared<T>(), columns, channels, adds,
+      store_turned<T, kPitch>(map, cuda::pinned(cuda::dynamic_shared<T>()), columns, channels, adds,
                               row_of(targets.maps[tile.level], map));
     }
   }

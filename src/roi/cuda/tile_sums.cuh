@@ -42,16 +42,12 @@ class TileSums {
   }
 
   // For the whole block. A barrier must come before the first term of each pass.
-  __device__ TileSums(const Format& format, int bytes) : format_(format), bytes_(bytes) {
-    asm volatile("" : "+r"(address_));  // Or the compiler works it out again for each atomic.
-    clear();
-  }
+  __device__ TileSums(const Format& format, int bytes) : format_(format), bytes_(bytes) { clear(); }
 
   // From a sample of the terms, one in each lane. It suits those that are up to 256 times as large.
   __device__ Scale guess_scale(W sample) const {
-    unsigned size = greater<unsigned>(Format::size_of(sample), cuda::kFirstExponent);
-    for (int distance = 1; distance < cuda::kWarp; distance *= 2)
-      size = max(size, __shfl_xor_sync(cuda::kAllLanes, size, distance));
+    const unsigned own = greater<unsigned>(Format::size_of(sample), cuda::kFirstExponent);
+    const unsigned size = cuda::join_over_warp(own, greater<unsigned>);
     const int shift = min(format_.shift_for(size + 8), Format::kBias - 1);
     return {scalbn(1.0f, shift), scalbn(1.0f, -shift)};
   }
@@ -119,9 +115,7 @@ class TileSums {
   enum class Pass { kOnOneScale, kFindingScales, kOnOwnScales };
   using Decoded = cuda::Pack<W, sizeof(SplitLimb) / sizeof(W)>;
 
-  __device__ Cell& cell_at(int number) const {
-    return *static_cast<Cell*>(__cvta_shared_to_generic(address_ + number * unsigned{sizeof(Cell)}));
-  }
+  __device__ Cell& cell_at(int number) const { return cells_[number]; }
 
   __device__ void clear() const {
     for (int at = threadIdx.x; at < bytes_ / sizeof(uint4); at += blockDim.x) cuda::dynamic_shared<uint4>()[at] = {};
@@ -185,7 +179,7 @@ class TileSums {
 
   const Format& format_;
   int bytes_;
-  unsigned address_ = __cvta_generic_to_shared(cuda::dynamic_shared<Cell>());
+  Cell* cells_ = cuda::pinned(cuda::dynamic_shared<Cell>());
   Scale scale_ = {};
   Pass pass_ = kTriesOneScale ? Pass::kOnOneScale : Pass::kFindingScales;
   bool has_failed_ = false;

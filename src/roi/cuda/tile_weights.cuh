@@ -26,7 +26,7 @@ struct TileWeights {
   }
 
   __device__ TileWeights(const Params& p, int boxes)
-      : down(cuda::dynamic_shared<Real>()),
+      : down(cuda::pinned(cuda::dynamic_shared<Real>())),
         across(down + boxes * p.bins_y * kTileHeight),
         reaching(reinterpret_cast<Range<int>*>(across + boxes * p.bins_x * kColumnPitch)) {}
 

@@ -54,18 +54,6 @@ __device__ inline void clear_in_grid(Carver::Span span) {
                    [&](Long at) { static_cast<uint4*>(span.memory)[at] = {}; });
 }
 
-inline int device_attribute(const Context& context, cudaDeviceAttr attribute) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, attribute, context.device_index));
-  return value;
-}
-
-// As many of the `wanted` as the device allows a block.
-inline int dynamic_shared_bytes(const Context& context, int wanted) {
-  if (context.dry_run != nullptr) return wanted;
-  return lesser(wanted, device_attribute(context, cudaDevAttrMaxSharedMemoryPerBlockOptin));
-}
-
 struct PhasedGrid {
   Long wanted_blocks;
   int shared_bytes;  // The same in every launch of a kernel on a device.
@@ -81,8 +69,7 @@ void launch_phases(const Context& context, PhasedGrid grid, const Arguments&... 
   std::atomic<int>& resident = resident_blocks[context.device_index];
   if (resident == 0) {
     int each = 0;
-    if (grid.shared_bytes > kSharedBytes)
-      check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+    allow_shared_bytes(context, kKernel, grid.shared_bytes);
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kKernel, kPhasedThreads, grid.shared_bytes));
     resident = lesser(each * device_attribute(context, cudaDevAttrMultiProcessorCount), kMostPhasedBlocks);
   }

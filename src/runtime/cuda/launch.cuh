@@ -27,6 +27,25 @@ inline void check(cudaError_t error) {
 
 inline cudaStream_t stream_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
 
+inline int device_attribute(const Context& context, cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, context.device_index));
+  return value;
+}
+
+// As many of the `wanted` as the device allows a block.
+inline int dynamic_shared_bytes(const Context& context, int wanted) {
+  if (context.dry_run != nullptr) return wanted;
+  return lesser(wanted, device_attribute(context, cudaDevAttrMaxSharedMemoryPerBlockOptin));
+}
+
+// Threads may launch a kernel at once, so each must name the same number for it.
+template <class... Parameters>
+void allow_shared_bytes(const Context& context, void (*kernel)(Parameters...), int bytes) {
+  if (bytes > kSharedBytes && context.dry_run == nullptr)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
 struct Grid {
   Long blocks;
   int threads;
@@ -99,6 +118,23 @@ template <class T>
 __device__ T* dynamic_shared() {
   extern __shared__ uint4 shared_memory[];
   return reinterpret_cast<T*>(shared_memory);
+}
+
+// An address in shared memory, held in a register. From compute capability 9.0 the compiler may otherwise read a
+// special register to work it out again, even for each load of an inner loop. Some kernels are slower with it, so
+// measure.
+template <class T>
+__device__ T* pinned(T* shared) {
+  unsigned address = __cvta_generic_to_shared(shared);
+  asm("" : "+r"(address));
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// The block's one T in shared memory.
+template <class T>
+__device__ T& pinned_shared() {
+  __shared__ T value;
+  return *pinned(&value);
 }
 
 }  // namespace millpond::cuda

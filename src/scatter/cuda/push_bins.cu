@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads)
   const int targets = batches.targets;
   int batch = blockIdx.x;
   const int block = batches.blocks.peel(batch);
-  B* all = cuda::dynamic_shared<B>();
+  B* all = cuda::pinned(cuda::dynamic_shared<B>());
   B* bins = all + warp * targets;
   for (int bin = cuda::lane_number(); bin < targets; bin += cuda::kWarp) bins[bin] = B(no_members<Wide<T>>(reduce));
   __syncwarp();
