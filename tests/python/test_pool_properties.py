@@ -23,6 +23,7 @@ from support import (
     pick,
     random_values,
     reaching,
+    shifted,
 )
 
 import millpond
@@ -323,6 +324,26 @@ def test_the_stride_of_a_row_of_one_element_does_not_matter(target, kernel, stri
     values, winners, _ = oracle.max_pool(array(x), axes)
     assert_close(y, values)
     assert_close(indices, winners)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("taps", [2, 3, 9, 14, 25, 49, 97, 290, 20_001])
+def test_runs_may_start_and_end_within_a_vector(cuda, taps, dtype):
+    rng = np.random.default_rng(taps)
+    axes = [oracle.sliding_axis(3 * taps + 1, taps, taps, 0, 0, 1, False)]
+    for kind in ("normal", "ties", "special"):
+        x = shifted(random_values(rng, (2, 5, 3 * taps + 1), dtype, kind).to(cuda), by=int(rng.integers(8)))
+        x[1, 2] = -math.inf
+        runs = array(x)[..., :-1].reshape(2, 5, 3, taps)
+        with reaching("split_windows", cuda, "pool", "forward", "Lp forward"):
+            y, indices = millpond.max_pool1d(x, taps, return_indices=True)
+            means, norms = millpond.avg_pool1d(x, taps), millpond.lp_pool1d(x, 2, taps)
+        values, winners, _ = oracle.max_pool(array(x), axes)
+        assert_close(y, values)
+        assert_close(indices, winners)
+        with np.errstate(invalid="ignore"):
+            assert_close(means, runs.mean(3), scale=1)
+        assert_close(norms, np.linalg.norm(runs, axis=3))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 700, 701), (1, 3, 512, 512), (2, 8, 300, 300), (1, 37, 200, 201)], ids=str)

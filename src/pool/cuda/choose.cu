@@ -46,6 +46,12 @@ bool suits_tiles(const Problem& problem) {
   return !is_tall && overlap(problem) >= tuning.least_overlap_to_slide_tiles;
 }
 
+// A team reads those as vectors, wherever they start.
+bool has_long_runs(const Problem& problem) {
+  return windows_are_runs(problem) &&
+         lesser<double>(shrinkage(problem), kernel_volume(problem)) >= tuning.least_run_and_shrinkage_to_split;
+}
+
 // A thread to a window either leaves the GPU idle, or has neighbouring threads read far apart.
 bool suits_splitting(const Problem& problem) {
   const Params& p = problem.params;
@@ -56,7 +62,7 @@ bool suits_splitting(const Problem& problem) {
   // Each thread would then come back to a cache line of its own, and all of those do not fit in L1.
   const Long run_bytes = lesser(p.x.taps, p.x.length / p.x.outputs + 1) * static_cast<Long>(size_of(problem.dtype));
   const bool thrashes = is_planar(problem) && p.x.dilation == 1 && run_bytes >= tuning.least_bytes_of_a_run_to_split;
-  return taps >= tuning.least_taps_to_always_split || thrashes ||
+  return taps >= tuning.least_taps_to_always_split || thrashes || has_long_runs(problem) ||
          (taps >= tuning.least_taps_to_split && (is_idle || reads_far_apart));
 }
 
@@ -136,7 +142,8 @@ bool suits_one_lane(const Problem& problem) {
   const Params& p = problem.params;
   const bool are_few =
       problem.outputs() <= tuning.most_outputs_for_one_lane && kernel_volume(problem) <= tuning.most_taps_for_one_lane;
-  if (suits_splitting(problem)) return are_few && problem.outputs() >= tuning.least_outputs_to_leave_unsplit;
+  if (suits_splitting(problem))
+    return are_few && !has_long_runs(problem) && problem.outputs() >= tuning.least_outputs_to_leave_unsplit;
   const Long row_bytes = p.x.length * static_cast<Long>(size_of(problem.dtype));
   const bool has_long_steps = row_bytes >= tuning.least_row_bytes_per_output_for_one_lane * p.x.outputs ||
                               (problem.dtype == DType::kFloat32 && p.z.length == 1 &&

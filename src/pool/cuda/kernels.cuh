@@ -21,7 +21,7 @@ extern const Kernel<Problem> kSlideLines, kSlideTiles, kSlideAxes, kSplitWindows
 extern const Kernel<Problem> kPushLines, kPushPhasedBricks, kPushWarpBricks;
 extern const Kernel<Problem> kAtomicClaims, kPortable;
 
-// select_runs.cu. A run is a window that is a whole number of aligned vectors, end to end in memory.
+// select_runs.cu. A run is a window whose taps are all real, and lie end to end in memory.
 bool windows_are_runs(const Problem& problem);
 
 // choose.cu, for the two passes of gather_powers.cu.

@@ -44,6 +44,15 @@ __global__ void __launch_bounds__(kBlockThreads) select_runs(const __grid_consta
   }
 }
 
+bool runs_are_vectors(const Problem& problem) {
+  const Params& p = problem.params;
+  const Long lanes = cuda::kVectorBytes / size_of(problem.dtype);
+  const auto whole = [&](Long count, Long step) { return count == 1 || step % lanes == 0; };
+  return kernel_volume(problem) % lanes == 0 && whole(p.batch, p.input.n) && whole(p.channels, p.input.c) &&
+         whole(p.z.outputs, p.z.stride * p.input.z) && whole(p.y.outputs, p.y.stride * p.input.y) &&
+         whole(p.x.outputs, p.x.stride * p.input.x) && cuda::is_aligned(problem.result, cuda::kVectorBytes);
+}
+
 bool applies(const Problem& problem) {
   const Params& p = problem.params;
   Long plane = 1;
@@ -52,7 +61,7 @@ bool applies(const Problem& problem) {
     if (!tiles || (axis.length > 1 && stride != plane)) return false;
     plane *= axis.length;
   }
-  return windows_are_runs(problem);
+  return windows_are_runs(problem) && runs_are_vectors(problem);
 }
 
 void run(const Context& context, const Problem& problem) {
@@ -70,17 +79,14 @@ void run(const Context& context, const Problem& problem) {
 
 bool windows_are_runs(const Problem& problem) {
   const Params& p = problem.params;
-  const Long lanes = cuda::kVectorBytes / size_of(problem.dtype);
-  const auto whole = [&](Long count, Long step) { return count == 1 || step % lanes == 0; };
   Long run = 1;
   for (const auto& [axis, stride] : {std::pair{p.x, p.input.x}, std::pair{p.y, p.input.y}, std::pair{p.z, p.input.z}}) {
     const bool inside = axis.before == 0 && (axis.outputs - 1) * axis.stride + axis.taps <= axis.length;
     const bool continues = axis.taps == 1 || (axis.dilation == 1 && stride == run);
-    if (!inside || !continues || !whole(axis.outputs, axis.stride * stride)) return false;
+    if (!inside || !continues) return false;
     run *= axis.taps;
   }
-  return p.placement == kSliding && run % lanes == 0 && whole(p.batch, p.input.n) && whole(p.channels, p.input.c) &&
-         cuda::is_aligned(problem.writes_input_side() ? problem.result : problem.source, cuda::kVectorBytes);
+  return p.placement == kSliding;
 }
 
 const Kernel<Problem> kSelectRuns = {"select_runs", applies, run};

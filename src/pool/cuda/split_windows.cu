@@ -1,7 +1,7 @@
 // Large windows, forward.
 // Owner:      a team of threads shares one output's window, for its lanes; a huge window has a team for each part.
 // Repeatable: member m takes real taps m, m + size, ...; members and parts are then combined in order. The sizes
-//             depend on the shape alone.
+//             depend on the shape alone, and a run's vectors on how it is aligned.
 // Cost:       each element is read once per window that holds it.
 //
 // Neighbouring threads must read neighbouring addresses. With four teams (A to D) of three members, threads go:
@@ -117,7 +117,7 @@ struct Seat {
 };
 
 // First stage: one member's taps. With kRuns, a tap is a whole vector along a run, and its lanes all belong to one
-// output, whose share is left in the first.
+// output, whose share is left in the first. The loose elements at the run's ends then go one by one.
 template <class Reducer, class L, bool kRuns, class T>
 __device__ void scan_own_taps(const Layout& layout, const Teams& teams, const Seat& seat, const Site& site,
                               const T* source, Share<Wide<T>> (&lanes)[L::kCount]) {
@@ -126,12 +126,14 @@ __device__ void scan_own_taps(const Layout& layout, const Teams& teams, const Se
   const RealTaps real(w);
   const bool is_even = kRuns || teams.step > 0;
   const int begin = seat.part * teams.taps_per_part + seat.member;
-  const int end = min((seat.part + 1) * teams.taps_per_part, is_even ? teams.taps : real.count());
   const int origin = layout.input.at(w.z.origin, w.y.origin, w.x.origin);
+  const cuda::VectorSpan<T> span(cuda::skew_of(input.at(0, origin)), layout.z.taps * layout.y.taps * layout.x.taps);
+  const int own_taps = kRuns ? (span.end - span.begin) / L::kCount : is_even ? teams.taps : real.count();
+  const int end = min((seat.part + 1) * teams.taps_per_part, own_taps);
   const auto offset_at = [&](int3 tap) {
     return layout.input.at(tap.z * layout.z.dilation, tap.y * layout.y.dilation, tap.x * layout.x.dilation);
   };
-  const int corner = is_even ? origin : origin + offset_at(real.first);
+  const int corner = kRuns ? origin + span.begin : is_even ? origin : origin + offset_at(real.first);
   int3 next = {}, step = {};
   if (!is_even) next = real.at(begin), step = real.at(seat.size);
   // Called for each of the member's taps in turn.
@@ -151,7 +153,7 @@ __device__ void scan_own_taps(const Layout& layout, const Teams& teams, const Se
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t) {
       offsets[t] = offset_of(begin + (turn + t) * seat.size);
-      taps[t] = Reducer::read(input, max(offsets[t], 0), turn + t);
+      taps[t] = Reducer::read(input, max(offsets[t], kRuns ? corner : 0), turn + t);
     }
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t) {
@@ -164,8 +166,15 @@ __device__ void scan_own_taps(const Layout& layout, const Teams& teams, const Se
 #pragma unroll
   for (int v = 0; v < L::kCount; ++v) {
     const int tap = begin + mine.place(v) * seat.size;
-    lanes[v] = {mine.value(v), !has_taps ? kNoPlace : kRuns ? tap * L::kCount + v : tap};
+    lanes[v] = {mine.value(v), !has_taps ? kNoPlace : kRuns ? span.begin + tap * L::kCount + v : tap};
     if (kRuns && v > 0) lanes[0].template take<Reducer::kIsMax>(lanes[v]);
+  }
+  const int loose = kRuns && seat.part == 0 ? span.loose : 0;
+#pragma unroll 1
+  for (int number = seat.member; number < loose; number += seat.size) {
+    const int place = span.loose_at(number);
+    const Sum<T, OneLane, Reducer::kIsLp> tap{{widen(*input.at(0, origin + place))}};
+    lanes[0].template take<Reducer::kIsMax>({tap.term(layout).value(0), place});
   }
 }
 
@@ -245,29 +254,36 @@ int even_step(const Layout& layout) {
   return layout.placement == kSliding ? layout.input.x : 0;
 }
 
-// A team grows until the GPU is busy, and then only while its members keep enough taps to repay their set-up. Short
-// runs get 16 members sooner, which makes each load of a team longer.
+// A team grows until the GPU is busy, which loads of vectors make it sooner, and then only while its members keep
+// enough taps to repay their set-up. Short runs get 16 members sooner, which makes each load of a team longer.
+template <bool kRuns, bool kIsMax>
 Teams form_teams(const Layout& layout, int count, int taps, int step) {
   constexpr int kBlockBits = 8, kLineBits = 3, kShortRunBits = 4;
   // A member's turns, one for each of its taps: the fewest at which its team or its window is halved.
   constexpr int kTurnsToGrowIfIdle = 4, kTurnsToGrowOnShortRun = 16, kTurnsToGrow = 128, kTurnsToPartIfIdle = 32;
   constexpr int kShortRunTurns = 64;
   constexpr int kMostTurns = 512;  // Which keeps a sum accurate, and a place within 16 bits.
+  constexpr int kMostVectorsForOne = 4, kMostVectorsForTwo = kIsMax ? 24 : 11;
   static_assert(1 << kBlockBits == kTeamBlock);
   // Interleaved channels need a line's worth of neighbouring teams.
   const int most_bits =
       kBlockBits - (layout.channels_inner ? lesser(cuda::bits_for(layout.groups.divisor), kLineBits) : 0);
-  Teams teams{2, 1, taps, 0, count, step};
+  const int least_bits = kRuns ? (taps > kMostVectorsForOne) + (taps > kMostVectorsForTwo) : 2;
+  const Long busy_threads = kRuns ? cuda::kBusyThreads / 2 : 2 * cuda::kBusyThreads;
+  Teams teams{least_bits, 1, taps, 0, count, step};
   const auto threads = [&] { return (Long{count} << teams.size_bits) * teams.parts; };
   const auto turns = [&] { return taps / teams.parts >> teams.size_bits; };
+  const auto should_part = [&] {
+    return turns() > kMostTurns || (threads() < cuda::kBusyThreads && turns() >= kTurnsToPartIfIdle);
+  };
   const auto should_grow = [&] {
-    if (threads() < 2 * cuda::kBusyThreads) return turns() >= kTurnsToGrowIfIdle;
+    if (threads() < busy_threads) return turns() >= kTurnsToGrowIfIdle;
     const bool takes_long_steps = step > 1 && !layout.channels_inner;  // Vectors along a run, or a strided row.
     const bool is_short_run = takes_long_steps && teams.size_bits < kShortRunBits && turns() <= kShortRunTurns;
-    return turns() >= (is_short_run ? kTurnsToGrowOnShortRun : kTurnsToGrow);
+    return should_part() || turns() >= (is_short_run ? kTurnsToGrowOnShortRun : kTurnsToGrow);
   };
   while (teams.size_bits < most_bits && should_grow()) ++teams.size_bits;
-  while (turns() > kMostTurns || (threads() < cuda::kBusyThreads && turns() >= kTurnsToPartIfIdle)) teams.parts *= 2;
+  while (should_part()) teams.parts *= 2;
   teams.taps_per_part = ceil_div(taps, teams.parts);
   return teams;
 }
@@ -280,7 +296,8 @@ void launch(const Context& context, const Problem& problem) {
   const Sites sites(layout, layout.z.outputs, layout.y.outputs, layout.x.outputs);
   const auto most_real = [](const auto& axis) { return lesser(axis.taps, axis.length); };
   const int taps = most_real(layout.z) * most_real(layout.y) * most_real(layout.x) / (kRuns ? L::kCount : 1);
-  const Teams teams = form_teams(layout, sites.count, taps, kRuns ? L::kCount : even_step(layout));
+  const Teams teams =
+      form_teams<kRuns, Reducer::kIsMax>(layout, sites.count, taps, kRuns ? L::kCount : even_step(layout));
   const Long outputs = Long{teams.count} * kOutputs;
   Share<Wide<T>>* parts = nullptr;
   carve_workspace(context, [&](Carver& carver) {

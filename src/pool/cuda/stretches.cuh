@@ -54,7 +54,7 @@ struct Stretches {
 
   template <class T>
   __device__ int skew(const T* data) const {
-    return reinterpret_cast<std::uintptr_t>(data + start) % cuda::kVectorBytes / sizeof(T);
+    return cuda::skew_of(data + start);
   }
 
   // Where a body finds element (0, 0, 0), were it there.
@@ -76,17 +76,16 @@ struct Stretches {
       const int shift = skew(data) + piece * pitch;
       T* near = slots + lane * kSlotPitch + shift;
       T* far = data + first;
-      const int head = min(-shift & (V - 1), count);
-      const int tail = head + (count - head) / V * V;
-      for (int at = head + member * V; at < tail; at += members * V) {
+      const cuda::VectorSpan<T> span(shift, count);
+      for (int at = span.begin + member * V; at < span.end; at += members * V) {
         if constexpr (kWay == Way::kIn) {
           __pipeline_memcpy_async(near + at, far + at, cuda::kVectorBytes);
         } else {
           cuda::store_pack(far + at, cuda::load_pack<V>(near + at));
         }
       }
-      for (int end = member; end < head + count - tail; end += members) {
-        const int at = end < head ? end : end - head + tail;
+      for (int number = member; number < span.loose; number += members) {
+        const int at = span.loose_at(number);
         kWay == Way::kIn ? void(near[at] = far[at]) : void(far[at] = near[at]);
       }
     }

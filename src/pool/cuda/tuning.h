@@ -25,6 +25,8 @@ struct Tuning {
   double least_planar_stride_to_split = 9;  // Halved 8 at 1.50, doubled 4 at 0.68.
   // Against a thread to a window, a team is level at about 54 bytes, takes 0.7 of the time at 76, and 0.2 at 180.
   double least_bytes_of_a_run_to_split = 62;
+  // Of 800 random poolings of runs, the 70 that only this splits take 0.76 of the time on average, and at worst 1.18.
+  double least_run_and_shrinkage_to_split = 40;
 
   // These are near the best for 850 random problems. Where they give one lane, it takes 0.85 of the time on average.
   double most_outputs_for_one_lane = 96 << 10;

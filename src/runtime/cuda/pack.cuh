@@ -1,6 +1,7 @@
 // A few adjacent elements that a thread moves with one instruction.
 #pragma once
 
+#include <cstdint>
 #include <type_traits>
 
 #include "core/portable/scalar.h"
@@ -40,6 +41,24 @@ __device__ T* advanced(T* pointer, int offset) {
   __builtin_assume(__isGlobal(result));
   return result;
 }
+
+// How many elements past the start of a vector this one lies.
+template <class T>
+__device__ int skew_of(const T* element) {
+  return reinterpret_cast<std::uintptr_t>(element) % kVectorBytes / sizeof(T);
+}
+
+// Adjacent elements, as whole vectors from `begin` to `end`, and a few loose ones before and after those.
+template <class T>
+struct VectorSpan {
+  static constexpr int V = kVectorLength<T>;
+  int begin, end, loose;
+
+  __device__ VectorSpan(int skew, int count)
+      : begin(min(-skew & (V - 1), count)), end(begin + ((count - begin) & -V)), loose(count - (end - begin)) {}
+
+  __device__ int loose_at(int number) const { return number < begin ? number : number - begin + end; }
+};
 
 template <int V, class T>
 __device__ Pack<T, V> load_pack(const T* from) {
