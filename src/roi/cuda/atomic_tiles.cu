@@ -4,6 +4,7 @@
 // Repeatable: terms are added as integers, as in tile_sums.cuh. An image's boxes may be split into parts by their
 //             count, and those add up in order.
 // Cost:       two atomics for each output and pixel. A row of a box's bins is read by every tile that it meets.
+#include "core/lent_workspace.h"
 #include "roi/cuda/tile_cut.h"
 #include "roi/cuda/tile_terms.cuh"
 
@@ -48,13 +49,13 @@ __device__ void store_tile(const Tiling<T>& tiling, const Tile& tile, const Sums
 }
 
 // The largest of a few gradients. Each lane of a warp has another box, plane and bin.
-template <class T>
+template <bool kHasWinners, class T>
 __device__ Wide<T> sample_gradients(const Params& p, const Tiling<T>& tiling, const Tile& tile) {
   int lane = cuda::lane_number();
   const auto number = static_cast<int>(p.boxes * lane / kWarp);
   const auto bin = static_cast<int>(Long{tiling.bins.divisor} * lane / kWarp);
   const int plane = tile.first_plane + min(tiling.planes.peel(lane), tile.planes - 1);
-  const int channel = p.method == kPool ? plane : tiling.bins.quotient(plane);
+  const int channel = kHasWinners ? plane : tiling.bins.quotient(plane);
   Wide<T> largest = 0;
 #pragma unroll
   for (int t = 0; t < kRun; ++t)
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(kMostThreads)
   Candidates candidates(tiling.groups, tile.image, tile.rows, tile.columns);
   Sums<T> sums(tiling.format, tiling.sums_bytes);
   if (Sums<T>::kTriesOneScale && threadIdx.x >= blockDim.x - kWarp) {  // The last warp has the least to list.
-    const auto guess = sums.guess_scale(sample_gradients(p, tiling, tile));
+    const auto guess = sums.guess_scale(sample_gradients<kHasWinners>(p, tiling, tile));
     if (cuda::lane_number() == 0) scale = guess;
   }
   candidates.keep_share(tile.part, tiling.groups.parts.divisor);
@@ -125,14 +126,21 @@ Grouping grouping_of(const Problem& problem, const Cut& cut, Long parts) {
   return grouping_for(problem, cut.down * cut.across > 8 ? cut.count : 0);
 }
 
+Long list_room_for(const Params& p) { return clamped<Long>(2 * p.boxes / p.images, 32, 512); }
+
+template <class T>
+Cut cut_for(const Problem& problem) {
+  constexpr Long kStaticBytes = 64;
+  const Long bytes = cuda::kSharedBytes - kStaticBytes - list_room_for(problem.params) * sizeof(Visit);
+  return cheapest_cut(problem, bytes / sizeof(typename Sums<T>::Cell));
+}
+
 template <class T>
 void launch(const Context& context, const Problem& problem) {
-  constexpr Long kStaticBytes = 64;
   const Params& p = problem.params;
-  const Long list_room = clamped<Long>(2 * p.boxes / p.images, 32, 512);
+  const Long list_room = list_room_for(p);
   const Long list_bytes = list_room * sizeof(Visit);
-  const Cut cut =
-      cheapest_cut(problem, (cuda::kSharedBytes - kStaticBytes - list_bytes) / sizeof(typename Sums<T>::Cell));
+  const Cut cut = cut_for<T>(problem);
   const Long parts =
       parts_for(p, cut.count, lesser(problem.outputs() / tuning.least_outputs_per_part, tuning.wanted_tiles), 1);
   const int threads = threads_for(problem, cut.count * parts);
@@ -172,6 +180,35 @@ void launch(const Context& context, const Problem& problem) {
   join_parts<T>(context, problem, parts, tiling.partial, tiling.parts);
 }
 
+Problem with_planar_map(Problem problem) {
+  Map& map = problem.params.maps[0];
+  map.x = 1;
+  map.y = map.width;
+  map.c = problem.pixels(0);
+  map.n = problem.map_channels() * map.c;
+  return problem;
+}
+
+// Many outputs want tiles of few planes, and those store single elements of a channels-last map. It may cost less to
+// write planes and copy them, if they are no larger than the output.
+template <class T>
+void launch_in_best_layout(const Context& context, const Problem& problem) {
+  Problem planar = with_planar_map(problem);
+  const Map &map = problem.params.maps[0], &planes = planar.params.maps[0];
+  const double copying = tuning.outputs_per_launch + tuning.outputs_per_copied_element * problem.map_elements(0);
+  if (map.c >= map.x || problem.map_elements(0) > problem.outputs() ||
+      cut_for<T>(problem).cost(problem) <= cut_for<T>(planar).cost(planar) + copying)
+    return launch<T>(context, problem);
+
+  const auto write_planes = [&](const Context& inner) { launch<T>(inner, planar); };
+  write_planes(carve_and_lend(context, write_planes,
+                              [&](Carver& carver) { planar.maps[0] = carver.take<T>(problem.map_elements(0)); }));
+  const Dims shape = {problem.params.images, problem.map_channels(), map.height, map.width};
+  cuda::Launcher launcher(context);
+  copy_tensor(launcher, {planar.maps[0], problem.dtype, shape, {planes.n, planes.c, planes.y, planes.x}},
+              {problem.maps[0], problem.dtype, shape, {map.n, map.c, map.y, map.x}});
+}
+
 bool applies(const Problem& problem) {
   const Params& p = problem.params;
   return is_upright_and_small(problem) && is_rounded(p.method) && problem.map_elements(0) > 0 &&
@@ -180,7 +217,7 @@ bool applies(const Problem& problem) {
 }
 
 void run(const Context& context, const Problem& problem) {
-  with_float_type(problem.dtype, [&](auto element) { launch<decltype(element)>(context, problem); });
+  with_float_type(problem.dtype, [&](auto element) { launch_in_best_layout<decltype(element)>(context, problem); });
 }
 
 }  // namespace

@@ -55,6 +55,8 @@ struct Tuning {
   double outputs_per_tile = 1500;
   double outputs_per_store = 2;
   double outputs_per_sensitive_output = 16;
+  double outputs_per_launch = 1.2e6;
+  double outputs_per_copied_element = 0.7;
 
   // These are the best for 1,000 random problems of ps_roi_pool on an H200.
   double most_sensitive_channels_for_tiles = 2;
