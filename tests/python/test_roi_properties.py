@@ -133,6 +133,22 @@ def test_thousands_of_boxes_on_a_small_map(device, method, channels, count):
     assert_close(torch.autograd.grad(y, x, grad)[0], pullback(totals), scale=4 + pullback(abs(totals)).max())
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[3:5] + LAYOUTS[8:10], ids=["planar", "channels_last", "shifted", "gapped"])
+@pytest.mark.parametrize(
+    ("sides", "dtype"), [((37, 65), torch.bfloat16), ((83, 91), torch.float32), ((69, 89), torch.float64)], ids=str
+)
+@pytest.mark.parametrize("method", UPRIGHT[2:])
+def test_planes_that_fill_a_blocks_shared_memory(cuda, method, sides, dtype, layout):
+    rng = np.random.default_rng(sides[0])
+    x, boxes = layout(random_values(rng, (2, 7 * 3, *sides), dtype).to(cuda)), draw_boxes(rng, 30, 2, sides)
+    sampling, real = (2,) * ("align" in method), np.float64 if dtype == torch.float64 else np.float32
+    values = oracle.pool_boxes(method, array(x), boxes, (1, 3), 1, *sampling, real=real)[0]
+    drawn = rng.integers(30, size=1500)
+    rows = torch.tensor(boxes[drawn], dtype=torch.promote_types(dtype, torch.float32), device=cuda)
+    with reaching("gather_staged_maps", cuda, "roi", "forward"):
+        assert_close(getattr(millpond, method)(x, rows, (1, 3), 1, *sampling), values[drawn], scale=4)
+
+
 def repeated(rows, outputs_per_box, x):
     """Enough copies of the rows that a thread of the GPU takes a run of bins down a column."""
     copies = math.ceil(10e6 / x.itemsize / outputs_per_box / len(rows))
@@ -198,6 +214,7 @@ def small_boxes(rng, count, shape, device):
         pytest.param("roi_align", "gather_quads", (3, 256, 40, 50), 2500, 8, id="several_rounds"),
         pytest.param("roi_align", "atomic_fixed_point", (2, 7, 600, 500), 9000, 4, id="fixed_point_in_slices"),
         pytest.param("roi_pool", "atomic_tiles", (2, 16, 300, 1200), 700, 4, id="tiles_of_a_wide_map"),
+        pytest.param("roi_pool", "atomic_tiles", (3, 250, 41, 67), 1200, 8, id="tiles_of_one_plane"),
         pytest.param("roi_pool", "atomic_tiles", (2, 3, 900, 1000), 30000, 3, id="winners_in_cells"),
     ],
 )

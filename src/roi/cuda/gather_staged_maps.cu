@@ -11,31 +11,65 @@
 namespace millpond::roi {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kPlanesBytes = 40 << 10;
+struct BlockSize {
+  int threads, bytes;
+};
+
+// Five small blocks fit a multiprocessor, and hide each other's copies better than two large ones.
+constexpr BlockSize kSmall = {256, 40 << 10}, kLarge = {640, 96 << 10};
+
+// All that a position-sensitive bin needs of its box. Every block reads all of its image's, so they are listed by
+// position, and are small enough to stay in L1.
+template <class Real>
+struct alignas(cuda::kVectorBytes) Visit {
+  BoxAxis<Real> y, x;
+  unsigned number;
+  int image;
+};
+
+template <class Real>
+__global__ void list_visits(const Groups<Real> groups, Visit<Real>* visits) {
+  cuda::await_turn();
+  const Long position = cuda::global_thread();
+  if (position >= groups.round.end) return;
+  const unsigned number = groups.order[position];
+  const Box<Real>& box = groups.boxes[number];
+  visits[position] = {box.y, box.x, number, box.image};
+}
 
 template <class T>
 struct Planes {
   const T* map;
   T* output;
   Groups<Wide<T>> groups;
+  const Visit<Wide<T>>* visits;
   cuda::Divider slabs, channels, pixels, width, bins, bins_x;
   int all_channels;
 };
 
-// Copies `count` elements, a block's width apart from this thread's, each from `offset_of` its number.
+// Copies `count` elements. In each turn the block takes the next few, and this thread the one at `offset_of(turn)`.
 template <int kLoadsInFlight, class T, class Offset>
-__device__ void copy_elements(const T* first, T* copy, int begin, int count, Offset offset_of) {
-  for (int at = begin + threadIdx.x; at < count; at += kLoadsInFlight * kThreads) {
+__device__ void copy_elements(const T* first, T* copy, int count, Offset offset_of) {
+  const int turns = (count + blockDim.x - 1 - threadIdx.x) / blockDim.x;
+  for (int turn = 0; turn < turns; turn += kLoadsInFlight) {
     T values[kLoadsInFlight];
 #pragma unroll
-    for (int t = 0; t < kLoadsInFlight; ++t)
-      values[t] = *cuda::advanced(first, offset_of(min(at + t * kThreads, count - 1)));
+    for (int t = 0; t < kLoadsInFlight; ++t) values[t] = *cuda::advanced(first, offset_of(min(turn + t, turns - 1)));
 #pragma unroll
     for (int t = 0; t < kLoadsInFlight; ++t) {
-      if (at + t * kThreads < count) copy[at + t * kThreads] = values[t];
+      if (turn + t < turns) copy[threadIdx.x + (turn + t) * blockDim.x] = values[t];
     }
   }
+}
+
+// Both must have one skew.
+template <class T>
+__device__ void copy_vectors(const T* first, T* copy, int count) {
+  const cuda::VectorSpan<T> span(cuda::skew_of(first), count);
+#pragma unroll 2
+  for (int at = span.begin + threadIdx.x * span.V; at < span.end; at += blockDim.x * span.V)
+    __pipeline_memcpy_async(copy + at, first + at, cuda::kVectorBytes);
+  if (threadIdx.x < span.loose) copy[span.loose_at(threadIdx.x)] = first[span.loose_at(threadIdx.x)];
 }
 
 // The copy keeps the map's order: planar, or with the slab's channels side by side.
@@ -47,18 +81,16 @@ __device__ NearMap copy_planes(const Map& map, const Planes<T>& planes, const T*
   const bool interleaved = map.c < map.x;
   const bool rows_continue = map.y == map.width * map.x;
   if (rows_continue && interleaved) {
-    const int channel = min(static_cast<int>(threadIdx.x) & (slab - 1), channels - 1);
-    copy_elements<16>(first + channel * step.z, copy, 0, slab * pixels,
-                      [&](int at) { return (at >> planes.channels.shift) * step.x; });
+    int pixel = threadIdx.x;
+    const int channel = min(planes.channels.peel(pixel), channels - 1);
+    const int leap = lesser<int>(blockDim.x >> planes.channels.shift, pixels) * step.x;
+    copy_elements<16>(first + channel * step.z + pixel * map.x, copy, slab * pixels,
+                      [&](int turn) { return turn * leap; });
   } else if (rows_continue && map.x == 1 && map.c == pixels) {
-    const int words = cuda::is_aligned(first, sizeof(unsigned)) ? channels * pixels * sizeof(T) / sizeof(unsigned) : 0;
-    for (int word = threadIdx.x; word < words; word += kThreads) {
-      __pipeline_memcpy_async(reinterpret_cast<unsigned*>(copy) + word, reinterpret_cast<const unsigned*>(first) + word,
-                              sizeof(unsigned));
-    }
-    copy_elements<16>(first, copy, words * sizeof(unsigned) / sizeof(T), channels * pixels, [](int at) { return at; });
+    copy_vectors(first, copy, channels * pixels);
   } else {
-    copy_elements<8>(first, copy, 0, slab * pixels, [&](int at) {
+    copy_elements<8>(first, copy, slab * pixels, [&](int turn) {
+      int at = threadIdx.x + turn * blockDim.x;
       const int minor = interleaved ? planes.channels.peel(at) : planes.pixels.peel(at);
       int y = interleaved ? at : minor;
       const int x = planes.width.peel(y);
@@ -70,20 +102,6 @@ __device__ NearMap copy_planes(const Map& map, const Planes<T>& planes, const T*
   __syncthreads();
   return {interleaved ? 1 : pixels, (interleaved ? slab : 1) * map.width, interleaved ? slab : 1, map.height,
           map.width};
-}
-
-// All that a position-sensitive bin needs of its box.
-template <class Real>
-struct Visit {
-  unsigned number;
-  bool is_usable;
-  BoxAxis<Real> y, x;
-};
-
-template <class Real>
-__device__ Visit<Real> visit_of(const Groups<Real>& groups, unsigned number) {
-  const Box<Real>& box = groups.boxes[number];
-  return {number, box.image >= 0, box.y, box.x};
 }
 
 // The mean of scan_pixels. A warp's bins are a few pixels wide and all differ, so its loops are best kept short.
@@ -112,7 +130,10 @@ __device__ Wide<T> mean_of_bin(const T* plane, NearMap map, const Visit<Wide<T>>
   if constexpr (kMethod == kPsPool) {
     return mean_of_pixels(plane, map, visit, row, column);
   } else if constexpr (kSamples > 0) {
-    return mean_of_few<kSamples>(map, visit.y, visit.x, row, column, [&](int offset) { return plane[offset]; });
+    map.y *= sizeof(T), map.x *= sizeof(T);  // An address is then one addition.
+    return mean_of_few<kSamples>(map, visit.y, visit.x, row, column, [&](int bytes) {
+      return *reinterpret_cast<const T*>(reinterpret_cast<const char*>(plane) + bytes);
+    });
   } else {
     Box<Wide<T>> box{};
     box.y = visit.y;
@@ -123,7 +144,7 @@ __device__ Wide<T> mean_of_bin(const T* plane, NearMap map, const Visit<Wide<T>>
 
 // `kSamples` is the sampling ratio, or 0 for any. The blocks of one image past the last take the boxes that name none.
 template <class T, int kMethod, int kSamples>
-__global__ void __launch_bounds__(kThreads, 5)
+__global__ void __launch_bounds__(kLarge.threads, 2)
     gather_staged_maps(const __grid_constant__ Params p, const __grid_constant__ Planes<T> planes) {
   cuda::await_turn();
   const Groups<Wide<T>>& groups = planes.groups;
@@ -135,45 +156,66 @@ __global__ void __launch_bounds__(kThreads, 5)
   const auto [begin, end] = is_real ? share_of(groups.of_image(image), part, groups.parts.divisor)
                                     : Range<unsigned>{groups.starts[image], static_cast<unsigned>(p.boxes)};
   if (begin == end || (!is_real && part > 0)) return;
-  T* copy = cuda::dynamic_shared<T>();
-  const T* first = planes.map + image * p.maps[0].n + first_channel * p.maps[0].c;
-  const NearMap map = is_real ? copy_planes(p.maps[0], planes, first, channels, copy) : NearMap{};
 
-  // The slab's width divides the block's, so a thread keeps its channel and its bin.
+  // The slab's width divides the block's, so a thread keeps its channel and its bin. It fetches each box a turn ahead.
   int first_box = threadIdx.x;
   const int channel = planes.channels.peel(first_box);
+  const auto visit_at = [&, end = end](unsigned at) { return cuda::load_pack<1>(planes.visits + min(at, end - 1))[0]; };
+  Visit<Wide<T>> next = visit_at(begin + first_box);
+
+  const T* first = planes.map + image * p.maps[0].n + first_channel * p.maps[0].c;
+  T* copy = cuda::pinned(cuda::dynamic_shared<T>() + cuda::skew_of(first));
+  const NearMap map = is_real ? copy_planes(p.maps[0], planes, first, channels, copy) : NearMap{};
   if (channel >= channels) return;
   int rest = first_channel + channel;
   int row = planes.bins.peel(rest);
   const int column = planes.bins_x.peel(row);
   const T* plane = copy + channel * map.c;
-  const int step = kThreads / planes.channels.divisor;
-  // A box's number is fetched two turns ahead, and the box itself one.
-  const auto number_at = [&, end = end](unsigned at) { return groups.order[min(at, end - 1)]; };
-  Visit<Wide<T>> next = visit_of(groups, number_at(begin + first_box));
-  unsigned after_next = number_at(begin + first_box + step);
+  T* output = planes.output + first_channel + channel;
+  const int step = blockDim.x >> planes.channels.shift;
   for (unsigned at = begin + first_box; at < end; at += step) {
     const Visit<Wide<T>> visit = next;
-    next = visit_of(groups, after_next);
-    after_next = number_at(at + 2 * step);
+    next = visit_at(at + step);
     const Wide<T> value =
-        visit.is_usable ? mean_of_bin<T, kMethod, kSamples>(plane, map, visit, row, column) : not_a_number();
-    planes.output[Long{visit.number} * planes.all_channels + first_channel + channel] = narrow<T>(value);
+        visit.image >= 0 ? mean_of_bin<T, kMethod, kSamples>(plane, map, visit, row, column) : not_a_number();
+    output[Long{visit.number} * planes.all_channels] = narrow<T>(value);
   }
+}
+
+int channels_within(const Problem& problem, Long bytes) {
+  constexpr int kMostChannels = 16;
+  const Long plane_bytes = problem.pixels(0) * size_of(problem.dtype);
+  int channels = 1;
+  while (channels < kMostChannels && 2 * channels * plane_bytes + cuda::kVectorBytes <= bytes) channels *= 2;
+  return channels;
+}
+
+// A slab stores its channels side by side, and loads them so from a channels-last map. Too few waste each sector.
+BlockSize block_size_for(const Context& context, const Problem& problem) {
+  constexpr int kSectorBytes = 32;
+  const Map& map = problem.params.maps[0];
+  const int wanted = map.c < map.x ? kSectorBytes / static_cast<int>(size_of(problem.dtype)) : 2;
+  if (channels_within(problem, kSmall.bytes) >= wanted) return kSmall;
+  return {kLarge.threads, cuda::dynamic_shared_bytes(context, kLarge.bytes)};
 }
 
 template <class T>
 void launch(const Context& context, const Problem& problem) {
   const Params& p = problem.params;
-  const Long plane_bytes = problem.pixels(0) * sizeof(T);
-  int channels = 1;
-  while (channels < 16 && 2 * channels * plane_bytes <= kPlanesBytes) channels *= 2;
+  const BlockSize block = block_size_for(context, problem);
+  const int channels = channels_within(problem, block.bytes);
   const Long slabs = ceil_div<Long>(problem.map_channels(), channels);
-  const Long parts = parts_for(p, p.images * slabs, /*wanted_blocks=*/1024, /*least_boxes=*/2 * kThreads / channels);
+  const Long parts = parts_for(p, p.images * slabs, /*wanted_blocks=*/2 * cuda::kBusyThreads / block.threads,
+                               /*least_boxes=*/2 * block.threads / channels);
+  Visit<Wide<T>>* visits = nullptr;
+  const auto groups = make_groups<T>(context, problem, Grouping::kByImage, parts,
+                                     [&](Carver& carver) { visits = carver.take<Visit<Wide<T>>>(p.boxes); });
+  cuda::launch(context, list_visits<Wide<T>>, cuda::grid_for(p.boxes, cuda::kWarp), groups, visits);
   using cuda::Divider;
   const Planes<T> planes{typed<T>(problem.maps[0]),
                          typed<T>(problem.pooled),
-                         make_groups<T>(context, problem, Grouping::kByImage, parts, [](Carver&) {}),
+                         groups,
+                         visits,
                          Divider(slabs),
                          Divider(channels),
                          Divider(problem.pixels(0)),
@@ -184,13 +226,14 @@ void launch(const Context& context, const Problem& problem) {
   const auto kernel = p.method == kPsPool     ? gather_staged_maps<T, kPsPool, 0>
                       : p.sampling_ratio == 2 ? gather_staged_maps<T, kPsAlign, 2>
                                               : gather_staged_maps<T, kPsAlign, 0>;
-  cuda::launch(context, kernel,
-               {(p.images + 1) * parts * slabs, kThreads, static_cast<std::size_t>(channels * plane_bytes)}, p, planes);
+  const std::size_t bytes = channels * problem.pixels(0) * sizeof(T) + cuda::kVectorBytes;  // With room for a skew.
+  cuda::allow_shared_bytes(context, kernel, block.bytes);
+  cuda::launch(context, kernel, {(p.images + 1) * parts * slabs, block.threads, bytes}, p, planes);
 }
 
 bool applies(const Problem& problem) {
   return is_upright_and_small(problem) && is_position_sensitive(problem.params.method) &&
-         problem.pixels(0) * size_of(problem.dtype) <= cuda::kSharedBytes &&
+         problem.pixels(0) * size_of(problem.dtype) + cuda::kVectorBytes <= cuda::kSharedBytes &&
          (problem.params.images + 1) * problem.map_channels() < kMaxInt;
 }
 
