@@ -18,6 +18,7 @@ bool has_little_to_share(const Problem& problem) {
   const bool is_interleaved = p.maps[0].c < p.maps[0].x;
   const Long taps = 2 * p.sampling_ratio * problem.outputs();  // Along one axis.
   if (problem.map_channels() == 1) return true;
+  if (p.method == kAlign && p.channels * problem.bins() <= tuning.most_outputs_per_box_without_lists) return true;
   if (p.method == kPsAlign ? is_interleaved : p.channels == 2) return taps <= tuning.most_unshared_taps_without_lists;
   return taps <=
          tuning.most_taps_without_lists / (is_interleaved && p.channels > tuning.few_interleaved_channels ? 2 : 1);

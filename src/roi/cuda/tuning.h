@@ -9,9 +9,10 @@ struct Tuning {
   double most_taps_without_lists = 2e6;
   double most_unshared_taps_without_lists = 6e6;
   double few_interleaved_channels = 16;
+  double most_outputs_per_box_without_lists = 150;
 
   // These are near the best for 600 random problems on an H200.
-  double least_channels_to_copy_maps = 8;
+  double least_channels_to_copy_maps = 6;
   double least_channels_to_copy_pooled_maps = 4;
   double most_bins_to_copy_maps = 400;
   double launch_bytes = 4 << 20;  // A copy's launch takes as long as its moving of this many bytes.
@@ -55,6 +56,8 @@ struct Tuning {
   double outputs_per_tile = 1500;
   double outputs_per_store = 2;
   double outputs_per_sensitive_output = 16;
+
+  // The cost of a copy in the same unit, on an H100.
   double outputs_per_launch = 1.2e6;
   double outputs_per_copied_element = 0.7;
 
