@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from unittest import mock
 
 import numpy as np
 import oracle_pool as oracle
@@ -27,6 +28,7 @@ from support import (
 )
 
 import millpond
+from millpond._torch import adapter, runtime
 
 MAXIMUM, AVERAGE = ("forward", "max backward"), ("forward", "average backward")
 LP = ("Lp", "Lp forward", "Lp backward")
@@ -379,3 +381,11 @@ def test_same_padding_puts_the_odd_element_last(device, length, kernel, stride, 
     x = torch.randn(2, 3, length, device=device)
     axes = [oracle.sliding_axis(length, kernel, stride, *pads, 1, False)]
     assert_close(millpond.max_pool1d(x, kernel, stride, "same"), oracle.max_pool(array(x), axes)[0])
+
+
+def test_billions_of_overlapping_runs_are_planned_for_cuda():
+    """They are too many to number, so a team must take several channels. A dry run touches no element."""
+    x, calls = torch.empty(1, 1, 1_000_000, dtype=torch.bfloat16).expand(300, 8, -1), []
+    with adapter.standing_aside(), mock.patch.object(runtime, "NATIVE", runtime.NATIVE.dry("cuda", calls.append)):
+        millpond.lp_pool1d(x, 2, 1025, 1)
+    assert [(call.kernels, call.launches, call.workspace_bytes) for call in calls] == [(["split_windows"], 1, 0)]

@@ -127,7 +127,8 @@ __device__ void scan_own_taps(const Layout& layout, const Teams& teams, const Se
   const bool is_even = kRuns || teams.step > 0;
   const int begin = seat.part * teams.taps_per_part + seat.member;
   const int origin = layout.input.at(w.z.origin, w.y.origin, w.x.origin);
-  const cuda::VectorSpan<T> span(cuda::skew_of(input.at(0, origin)), layout.z.taps * layout.y.taps * layout.x.taps);
+  const cuda::VectorSpan<T> span(kRuns ? cuda::skew_of(input.at(0, origin)) : 0,
+                                 layout.z.taps * layout.y.taps * layout.x.taps);
   const int own_taps = kRuns ? (span.end - span.begin) / L::kCount : is_even ? teams.taps : real.count();
   const int end = min((seat.part + 1) * teams.taps_per_part, own_taps);
   const auto offset_at = [&](int3 tap) {
@@ -324,7 +325,8 @@ bool applies(const Problem& problem) { return kernel_volume(problem) <= kMaxInt 
 void run(const Context& context, const Problem& problem) {
   with_float_type(problem.dtype, [&](auto element) {
     using T = decltype(element);
-    if (windows_are_runs(problem)) return launch_operation<T, Lanes<T, true>, true>(context, problem);
+    if (windows_are_runs(problem) && problem.outputs() < kMaxInt - kTeamBlock)
+      return launch_operation<T, Lanes<T, true>, true>(context, problem);
     with_lanes<T>(problem, [&](auto* lanes) {
       launch_operation<T, std::remove_pointer_t<decltype(lanes)>, false>(context, problem);
     });

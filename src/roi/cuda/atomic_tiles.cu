@@ -3,7 +3,8 @@
 //             threads adds to any of them.
 // Repeatable: terms are added as integers, as in tile_sums.cuh. An image's boxes may be split into parts by their
 //             count, and those add up in order.
-// Cost:       two atomics for each output and pixel. A row of a box's bins is read by every tile that it meets.
+// Cost:       two atomics for each output and pixel. A row of a box's bins is read by every tile that it meets. A
+//             channels-last gradient may go through a planar copy.
 #include "core/lent_workspace.h"
 #include "roi/cuda/tile_cut.h"
 #include "roi/cuda/tile_terms.cuh"

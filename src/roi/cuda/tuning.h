@@ -9,9 +9,10 @@ struct Tuning {
   double most_taps_without_lists = 2e6;
   double most_unshared_taps_without_lists = 6e6;
   double few_interleaved_channels = 16;
+  // Of 797 random problems of roi_align on an H100, this speeds up four by over a tenth, and slows down none.
   double most_outputs_per_box_without_lists = 150;
 
-  // These are near the best for 600 random problems on an H200.
+  // These are near the best for 600 random problems on an H200, and for those 797.
   double least_channels_to_copy_maps = 6;
   double least_channels_to_copy_pooled_maps = 4;
   double most_bins_to_copy_maps = 400;

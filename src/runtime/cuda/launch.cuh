@@ -76,8 +76,9 @@ cudaError_t try_launch(const Context& context, void (*kernel)(Parameters...), Gr
 
 template <class... Parameters, class... Arguments>
 void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
+  require(grid.blocks >= 0 && grid.blocks <= kMaxInt, "the problem needs ", grid.blocks,
+          " thread blocks, but CUDA allows 2^31 - 1");
   if (grid.blocks == 0 || only_counts_launch(context)) return;
-  require(grid.blocks <= kMaxInt, "the problem needs ", grid.blocks, " thread blocks, but CUDA allows 2^31 - 1");
   check(try_launch(context, kernel, grid, /*is_cooperative=*/false, arguments...));
 }
 
