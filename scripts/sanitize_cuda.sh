@@ -11,4 +11,4 @@ if [ "$1" != initcheck ]; then
 fi
 compute-sanitizer --tool "$1" --error-exitcode 1 --show-backtrace no "${only[@]}" \
   python -m pytest -q -n "${JOBS:-4}" tests/python/test_*_properties.py tests/python/test_{gathers,portable_groups}.py \
-  -k 'cuda and (oracle or exact or duplicate or thousands or fixed_point or long_rows or larger_than or in_pieces or stable or no_table or groups_among or few_boxes)'
+  -k 'cuda and (oracle or exact or duplicate or thousands or fixed_point or long_rows or larger_than or in_pieces or stable or no_table or groups_among or few_boxes or within_a_vector or shared_memory)'
